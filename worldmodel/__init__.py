@@ -1,0 +1,58 @@
+"""Probabilistic simulation in JAX: sample, render, act and step, batched over PRNG keys."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from . import batching as batching
+    from . import pose as pose
+    from . import store as store
+    from ._bodies import Body as Body
+    from ._camera import Camera as Camera
+    from ._distributions import DepthNoise as DepthNoise
+    from ._distributions import NormalPose as NormalPose
+    from ._distributions import UniformPose as UniformPose
+    from ._episode import record as record
+    from ._episode import rollout as rollout
+    from ._episode import simulate as simulate
+    from ._render import Frame as Frame
+    from ._render import renderer as renderer
+    from ._scene import Scene as Scene
+    from ._world import World as World
+    from .batching import host_function as host_function
+    from .batching import stack as stack
+    from .batching import unstack as unstack
+
+# Names load on first use, so that the command line can answer without importing JAX.
+_MODULES = ("batching", "pose", "store")
+_HOMES = {
+    "Body": "_bodies",
+    "Camera": "_camera",
+    "DepthNoise": "_distributions",
+    "Frame": "_render",
+    "NormalPose": "_distributions",
+    "Scene": "_scene",
+    "UniformPose": "_distributions",
+    "World": "_world",
+    "host_function": "batching",
+    "record": "_episode",
+    "renderer": "_render",
+    "rollout": "_episode",
+    "simulate": "_episode",
+    "stack": "batching",
+    "unstack": "batching",
+}
+__all__ = [*_HOMES, *_MODULES]
+
+
+def __getattr__(name: str) -> Any:
+    if name in _MODULES:
+        return import_module(f".{name}", __name__)
+    if name in _HOMES:
+        globals()[name] = getattr(import_module(f".{_HOMES[name]}", __name__), name)
+        return globals()[name]
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted(__all__)

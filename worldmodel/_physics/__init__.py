@@ -1,0 +1,33 @@
+"""Physics pipelines. The stock ones are imported on demand, since brax and MuJoCo take seconds to load."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from .. import _checks as checks
+from .._bodies import Body
+from .interface import Linkage, Physics
+
+__all__ = ["PIPELINES", "Linkage", "Physics", "free_body_physics", "load_linkage"]
+
+PIPELINES = ("impulse", "mjx", "spring", "positional", "generalized")
+
+
+def free_body_physics(
+    pipeline: str, bodies: Sequence[Body], *, dt: float, gravity: tuple[float, float, float], floor: bool
+) -> Physics:
+    if pipeline not in PIPELINES:
+        raise ValueError(f"there is no physics called {pipeline!r}. {checks.choices(pipeline, PIPELINES)}")
+    if pipeline == "impulse":
+        from .impulse import Impulse
+
+        return Impulse(bodies, dt=dt, gravity=gravity, floor=floor)
+
+    from .stock.free_bodies import StockPipeline
+
+    return StockPipeline(pipeline, bodies, dt=dt, gravity=gravity, floor=floor)
+
+
+def load_linkage(path: Path, *, dt: float, floor: bool) -> Linkage:
+    from .stock.linkage import MjxLinkage
+
+    return MjxLinkage(path, dt=dt, floor=floor)

@@ -1,0 +1,42 @@
+"""What a world asks of its physics."""
+
+from typing import Any, Protocol
+
+import numpy as np
+from jaxtyping import Array
+
+from .._bodies import Body
+from .._scene import Scene
+
+
+class Physics(Protocol):
+    """Steps the scenes of one world, one sample at a time, under any JAX transformation."""
+
+    def initial_state(self) -> Any:
+        """The value of `Scene.solver` in a new scene."""
+
+    def step(self, scene: Scene, force: Array, /) -> Scene:
+        """Advance by the world's `dt`, replacing only the fields that change.
+
+        For free bodies, `force` is (bodies, 3), in the world frame, and acts on the centres of mass. For a
+        model with joints it holds the controls. A scene without solver state comes back without it.
+        """
+
+
+class Linkage(Physics, Protocol):
+    """The physics of a loaded model, whose joints decide where its bodies are.
+
+    Attributes:
+        settable: The arguments of `World.scene` that apply to it.
+    """
+
+    bodies: tuple[Body, ...]
+    floor: bool
+    gravity: tuple[float, ...]
+    rest_position: np.ndarray
+    velocities: int
+    actuators: int
+    settable: tuple[str, ...]
+
+    def place(self, scene: Scene, /) -> Scene:
+        """The scene with poses and velocities that follow from its joint state."""

@@ -1,0 +1,72 @@
+"""Stepping with `brax.mjx`, for free bodies and for loaded models."""
+
+import math
+import warnings
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import mujoco
+import numpy as np
+from brax.base import System
+from brax.io import mjcf
+from brax.mjx import pipeline
+from brax.mjx.base import State
+from jaxtyping import Array, Bool
+from mujoco import mjx
+
+# Bodies closer than this, in metres, are touching.
+TOUCH = 1e-4
+
+
+class Motion(NamedTuple):
+    """All that one substep hands to the next. XLA then drops the rest of mjx's large state."""
+
+    qpos: Array
+    qvel: Array
+    qacc_warmstart: Array
+    act: Array
+
+
+def brax_system(model: mujoco.MjModel) -> System:
+    with warnings.catch_warnings(), jax.ensure_compile_time_eval():
+        warnings.filterwarnings("ignore", "Brax System, piplines and environments")
+        return mjcf.load_model(model)
+
+
+def substeps(dt: float, longest: float) -> int:
+    return math.ceil(dt / longest - 1e-9)
+
+
+def mjx_substep(system: System, motion: Motion, controls: Array, wrench: Array) -> tuple[Motion, Any]:
+    """The motion one time step later, and the contacts that acted."""
+    data = mjx.make_data(system).replace(**motion._asdict(), xfrc_applied=wrench)
+    # `pipeline.init` would run the whole solver once more, and double the time to compile.
+    state = State(q=data.qpos, qd=data.qvel, x=None, xd=None, contact=None, **vars(data))
+    state = pipeline.step(system, state, controls)
+    return Motion(*(getattr(state, name) for name in Motion._fields)), state.contact
+
+
+def touches(contact: Any, column: np.ndarray, bodies: int) -> Bool[Array, "bodies+1 bodies+1"]:
+    """Which pairs touch. `column` gives each geom's body, or `bodies` for the floor."""
+    pairs = jnp.zeros((bodies + 1, bodies + 1), bool)
+    if contact is None:
+        return pairs
+    first, second = jnp.asarray(column)[contact.geom.T]
+    return pairs.at[first, second].max(contact.dist < TOUCH)
+
+
+def touch_fields(pairs: Bool[Array, "bodies+1 bodies+1"]) -> dict[str, Array]:
+    pairs = (pairs | pairs.T) & ~np.eye(len(pairs), dtype=bool)
+    return {"touched": pairs[:-1, :-1], "touched_floor": pairs[:-1, -1]}
+
+
+def without_deadlock(step: Callable[..., Any]) -> Callable[..., Any]:
+    """Make `vmap` run `step` one sample at a time on the CPU.
+
+    The solvers factorise a matrix. Given a batch of them, jaxlib's LAPACK kernels hand the work to XLA's
+    thread pool and wait, from inside that pool, so with few cores they can wait for ever. One sample at a time
+    they never do, and each sample's solver stops as soon as it has converged.
+    """
+    return jax.custom_batching.sequential_vmap(step) if jax.default_backend() == "cpu" else step

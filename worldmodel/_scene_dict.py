@@ -1,0 +1,62 @@
+"""Between scenes and the `"scene"` entry of a record, which is a plain dict by body name."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax.core import Tracer
+from jax.typing import ArrayLike
+
+from ._scene import Scene
+
+# The number of axes that each of a body's values has at one moment.
+AXES = {
+    "position": 1,
+    "quaternion": 1,
+    "velocity": 1,
+    "angular_velocity": 1,
+    "present": 0,
+    "mass": 0,
+    "inertia": 1,
+    "friction": 0,
+    "rolling_friction": 0,
+    "restitution": 0,
+    "scale": 0,
+    "color": 1,
+    "touched": 1,
+    "touched_floor": 0,
+}
+# A model's joint state is kept with its first body.
+JOINTS = ("joint_position", "joint_velocity")
+
+
+def scene_dict(scene: Scene) -> dict[str, dict[str, Any]]:
+    """The values of each body, by name. Any field of `scene` may have a leading time axis."""
+    columns = {key: jnp.unstack(getattr(scene, key), axis=-1 - axes) for key, axes in AXES.items()}
+    bodies = {name: {key: columns[key][index] for key in AXES} for index, name in enumerate(scene.names)}
+    if scene.joint_position.size:
+        bodies[scene.names[0]] |= {key: getattr(scene, key) for key in JOINTS}
+    return bodies
+
+
+def scene_fields(bodies: Mapping[str, Mapping[str, Any]], names: Sequence[str], t: ArrayLike | None) -> dict[str, Any]:
+    """The array fields of the `Scene` in row `t` of a dict that `scene_dict` made."""
+    if set(bodies) != set(names):
+        raise ValueError(f"expected an episode's 'scene' dict with the bodies {list(names)}, not {list(bodies)}")
+
+    def row(name: str, key: str, axes: int) -> Any:
+        value = jnp.asarray(bodies[name][key])
+        if value.ndim == axes:
+            return value
+        if value.ndim > axes + 1:
+            raise ValueError(f"{key} of {name!r} has shape {value.shape}: give one episode, not a batch")
+        if t is None:
+            raise ValueError(f"the scene has {len(value)} rows, so say which one with t")
+        if not isinstance(t, Tracer) and not -len(value) <= np.asarray(t) < len(value):
+            raise IndexError(f"t is {t}, but the scene has {len(value)} rows")
+        return value[t]
+
+    values = {key: jnp.stack([row(name, key, axes) for name in names]) for key, axes in AXES.items()}
+    values["pose"] = jnp.concatenate([values.pop("position"), values.pop("quaternion")], axis=-1)
+    return values | {key: row(names[0], key, 1) if key in bodies[names[0]] else jnp.zeros(0) for key in JOINTS}

@@ -1,0 +1,189 @@
+"""The static part of a simulation."""
+
+import os
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field, fields
+from pathlib import Path
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+
+from .. import _checks as checks
+from .._bodies import Body
+from .._physics import Linkage, Physics, free_body_physics, load_linkage
+from .._scene import Scene
+from .._scene_dict import scene_fields
+from .scene_values import PerBody, build_scene, checked_array
+from .separation import lift_apart
+
+MAX_BODIES = 1000
+
+
+@dataclass(frozen=True, eq=False)
+class World:
+    """Bodies, and the physics that moves them. It is static: whatever varies by sample is in a `Scene`.
+
+    Attributes:
+        bodies: Their order is that of every array in a scene, and of the labels in a segmentation.
+        dt: Seconds per step.
+        floor: Whether the plane z = 0 is solid and drawn.
+        physics: The pipeline: "impulse", "mjx", "spring", "positional" or "generalized".
+        gravity: In m/s², as one number for straight down, or as a vector.
+    """
+
+    bodies: Sequence[Body]
+    _: KW_ONLY
+    dt: float = 0.04
+    floor: bool = True
+    physics: str = "impulse"
+    gravity: float | Sequence[float] = 9.81
+    _linkage: Linkage | None = field(default=None, repr=False)
+    _physics: Physics = field(init=False, repr=False)
+    _changes: Callable[[Scene, jax.Array], dict[str, Any]] = field(init=False, repr=False)
+
+    def __post_init__(self) -> None:
+        bodies, dt = _checked_bodies(self.bodies), checks.positive("dt", self.dt)
+        if not np.iterable(self.gravity):
+            gravity = (0.0, 0.0, -checks.number("gravity", self.gravity))
+        else:
+            gravity = checks.triple("gravity", self.gravity)
+        physics = self._linkage or free_body_physics(self.physics, bodies, dt=dt, gravity=gravity, floor=self.floor)
+
+        def changes(scene: Scene, force: jax.Array) -> dict[str, Any]:
+            after = physics.step(scene, force)
+            values = {f.name: getattr(after, f.name) for f in fields(Scene)}
+            return {name: value for name, value in values.items() if value is not getattr(scene, name)}
+
+        # Only what changes passes through jit, so that `rollout` can see what stays the same.
+        plain = {"bodies": bodies, "dt": dt, "gravity": gravity, "_physics": physics}
+        for name, value in {**plain, "_changes": jax.jit(changes)}.items():
+            object.__setattr__(self, name, value)
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str], *, dt: float = 0.04, floor: bool = True) -> Self:
+        """A world from an MJCF or URDF file, with its joints and actuators. It runs on mjx.
+
+        Each link that has a shape becomes a body. `floor` adds a floor to a model that has none.
+        """
+        linkage = load_linkage(Path(path), dt=checks.positive("dt", dt), floor=floor)
+        return cls(linkage.bodies, dt=dt, floor=linkage.floor, physics="mjx", gravity=linkage.gravity, _linkage=linkage)
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        """The bodies' names, in order."""
+        return tuple(body.name for body in self.bodies)
+
+    @property
+    def action_shape(self) -> tuple[int, ...]:
+        """(actuated bodies, 3) for free bodies, and (actuators,) for a loaded model."""
+        if self._linkage is not None:
+            return (self._linkage.actuators,)
+        return (sum(body.actuated for body in self.bodies), 3)
+
+    def scene(
+        self,
+        poses: PerBody | None = None,
+        *,
+        velocity: PerBody | None = None,
+        angular_velocity: PerBody | None = None,
+        mass: PerBody | None = None,
+        inertia: PerBody | None = None,
+        friction: PerBody | None = None,
+        rolling_friction: PerBody | None = None,
+        restitution: PerBody | None = None,
+        scale: PerBody | None = None,
+        color: PerBody | None = None,
+        present: PerBody | None = None,
+        joint_position: ArrayLike | None = None,
+        joint_velocity: ArrayLike | None = None,
+    ) -> Scene:
+        """Place the bodies, and override any of their values. `Scene` says what each one means.
+
+        A value has a leading body axis, or is one scalar for all, or is a dict that names some of the bodies.
+        Inertia follows mass and scale, and mass follows scale for a body that was not given one.
+
+        The links of a loaded model are placed by `joint_position` and `joint_velocity`, not by poses.
+        """
+        given = {
+            "pose": poses,
+            "velocity": velocity,
+            "angular_velocity": angular_velocity,
+            "mass": mass,
+            "inertia": inertia,
+            "friction": friction,
+            "rolling_friction": rolling_friction,
+            "restitution": restitution,
+            "scale": scale,
+            "color": color,
+            "present": present,
+            "joint_position": joint_position,
+            "joint_velocity": joint_velocity,
+        }
+        given = {name: value for name, value in given.items() if value is not None}
+        return build_scene(self.bodies, given, self._physics.initial_state(), self._linkage)
+
+    def restore(self, scenes: Mapping[str, Mapping[str, Any]], t: ArrayLike | None = None) -> Scene:
+        """The scene in row `t` of one episode's `"scene"` dict. Leave `t` out if it has no time axis."""
+        values = scene_fields(scenes, self.names, t)
+        return Scene(**values, solver=self._physics.initial_state(), names=self.names)
+
+    def separate(self, scene: Scene) -> Scene:
+        """Lift bodies straight up, in order, until none starts inside the floor or another body.
+
+        It goes by axis-aligned bounding boxes, and leaves a body whose box is clear exactly where it was.
+        Being a plain function of the sampled poses, it keeps their density true.
+        """
+        self._check_scene(scene)
+        if self._linkage is not None:
+            raise ValueError("the links of a loaded model are placed by its joints, and cannot be separated")
+        return scene.replace(pose=lift_apart(self.bodies, scene, self.floor))
+
+    def step(self, scene: Scene, action: ArrayLike | None = None) -> Scene:
+        """The scene `dt` later.
+
+        The action is a force in newtons on the centre of mass of each actuated body, in the world frame:
+        (actuated, 3), or (3,) if there is one. For a loaded model it holds the actuators' controls.
+        """
+        self._check_scene(scene)
+        return scene.replace(**self._changes(scene, self._force(action)))
+
+    def _force(self, action: ArrayLike | None) -> jax.Array:
+        shape = self.action_shape
+        if action is None:
+            action = jnp.zeros(shape)
+        elif shape[0] == 0 and jnp.size(jnp.asarray(action)):
+            fix = "the model has no actuators" if self._linkage else "give a body actuated=True"
+            raise ValueError(f"step was given an action, but nothing in this world is actuated: {fix}")
+        elif shape == (1, 3) and jnp.shape(jnp.asarray(action)) == (3,):
+            action = jnp.asarray(action)[None]
+        action = checked_array("action", action, shape)
+        if self._linkage is not None:
+            return action
+        actuated = jnp.array([index for index, body in enumerate(self.bodies) if body.actuated], int)
+        return jnp.zeros((len(self.bodies), 3)).at[actuated].set(action)
+
+    def _check_scene(self, scene: Scene) -> None:
+        if not isinstance(scene, Scene):
+            raise TypeError(f"expected a Scene, which world.scene(poses) builds, not {type(scene).__name__}")
+        if scene.names != self.names:
+            raise ValueError(f"the scene has the bodies {scene.names} but this world has {self.names}")
+        if scene.pose.shape != (len(self.bodies), 7):
+            raise ValueError(
+                f"the scene's poses have shape {scene.pose.shape}, not {(len(self.bodies), 7)}: "
+                "use jax.vmap for a batch of scenes"
+            )
+
+
+def _checked_bodies(bodies: Iterable[Body]) -> tuple[Body, ...]:
+    bodies = tuple(bodies) if isinstance(bodies, Iterable) else bodies
+    if not isinstance(bodies, tuple) or not all(isinstance(body, Body) for body in bodies):
+        raise TypeError("a world is made from a list of bodies, such as [Body.sphere('ball', radius=0.1)]")
+    checks.count("the number of bodies", len(bodies), MAX_BODIES)
+    name, uses = Counter(body.name for body in bodies).most_common(1)[0]
+    if uses > 1:
+        raise ValueError(f"{uses} bodies are named {name!r}, but each needs a name of its own")
+    return bodies
