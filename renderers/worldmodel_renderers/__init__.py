@@ -1,0 +1,10 @@
+"""What a renderer is given and must give back, and the renderers that come with worldmodel.
+
+Nothing here imports `worldmodel`, and a back end's own dependencies load only when it is made.
+"""
+
+from . import shapes
+from ._geometry import tessellate
+from ._protocol import Setup, View
+
+__all__ = ["Setup", "View", "shapes", "tessellate"]

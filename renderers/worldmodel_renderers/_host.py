@@ -1,0 +1,75 @@
+"""Gives every kind of host renderer the one form that crosses the boundary: a batch, written in place."""
+
+import inspect
+from collections.abc import Mapping
+from functools import partial
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+from ._protocol import CHANNELS, Images, Setup, View, pick
+from ._registry import Backend, name_of
+
+
+def is_traced(backend: Backend) -> bool:
+    """Whether a renderer runs inside the JAX program, not on the host."""
+    return hasattr(backend, "trace")
+
+
+def check_options(backend: Backend, options: Mapping[str, Any]) -> None:
+    """Refuse options that the renderer does not take, before it is made or called."""
+    signature = inspect.signature(backend)
+    given = ("setup",) if isinstance(backend, type) else ("setup", "view")
+    try:
+        signature.bind(*given, **options)
+    except TypeError as error:
+        allowed = ", ".join(list(signature.parameters)[len(given) :]) or "none"
+        raise ValueError(
+            f"the renderer {name_of(backend)} cannot be called with ({', '.join([*given, *options])}): {error}. "
+            f"Its own options are: {allowed}."
+        ) from None
+
+
+def check_images(images: Any, setup: Setup, name: str) -> Images:
+    """The wanted channels of one frame, once their shapes and kinds are known to be right."""
+    if not isinstance(images, Mapping):
+        raise ValueError(f"the renderer {name} must return a dict of images, not a {type(images).__name__}")
+    for channel in setup.channels:
+        if channel not in images:
+            raise ValueError(f"the renderer {name} returned {list(images)}, without {channel!r}")
+        dtype, axes = CHANNELS[channel]
+        image, shape = images[channel], (setup.height, setup.width, *axes)
+        if np.shape(image) != shape:
+            raise ValueError(
+                f"the renderer {name} returned {channel} of shape {np.shape(image)}, but {setup.height} rows "
+                f"of {setup.width} pixels make it {shape}"
+            )
+        found = getattr(image, "dtype", None) or np.asarray(image).dtype
+        if (found.kind == "f") != (np.dtype(dtype).kind == "f"):
+            raise ValueError(f"the renderer {name} returned {channel} as {found}, not {np.dtype(dtype)}")
+    return {channel: images[channel] for channel in setup.channels}
+
+
+class Batched:
+    """A host renderer of any kind, made in this process."""
+
+    def __init__(self, backend: Backend, setup: Setup, options: Mapping[str, Any]) -> None:
+        self.setup, self._name = setup, name_of(backend)
+        if isinstance(backend, type):
+            self._made = backend(setup, **options)
+        else:
+            self._made = SimpleNamespace(render=partial(backend, setup, **options))
+
+    def render_batch(self, views: View, out: Images) -> None:
+        if hasattr(self._made, "render_batch"):
+            self._made.render_batch(views, out)
+            return
+        for frame in range(len(views.pose)):
+            images = self._made.render(pick(views, frame))
+            for channel, image in check_images(images, self.setup, self._name).items():
+                out[channel][frame] = image
+
+    def close(self) -> None:
+        if hasattr(self._made, "close"):
+            self._made.close()

@@ -1,0 +1,131 @@
+"""The contract between worldmodel and a renderer.
+
+A renderer is a function `draw(setup, view, **options)`, or a class that is made with `(setup, **options)` and
+has one of these methods:
+
+    render(view) -> images        one frame, in NumPy
+    render_batch(views, out)      a batch in NumPy, written into the arrays of the dict `out`
+    trace(view) -> images         one frame, traceable by JAX
+
+`images` is a dict with an array for each of `setup.channels`. A class may also have `close()`. Either kind may
+set the attributes of `Traits`.
+"""
+
+from dataclasses import dataclass, fields
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+from jaxtyping import Bool, Float, Int
+
+from .shapes import Shape
+
+Images = dict[str, Any]
+
+
+class Channel(NamedTuple):
+    """The type of a pixel, and the axes that follow an image's rows and columns."""
+
+    dtype: type
+    axes: tuple[int, ...] = ()
+
+
+CHANNELS = {
+    "depth": Channel(np.float32),
+    "segmentation": Channel(np.int32),
+    "rgb": Channel(np.uint8, (3,)),
+    "color": Channel(np.float32, (3,)),
+    "normals": Channel(np.float32, (3,)),
+}
+
+
+@dataclass(frozen=True)
+class Setup:
+    """What a renderer is told once.
+
+    The camera follows OpenCV: x right, y down, z forward, and the centre of the pixel in row i, column j is at
+    u = j, v = i.
+
+    Attributes:
+        shapes: One for each body. A body's label is its index here.
+        floor: Whether to draw the world's plane z = 0. It has depth, and the label -1.
+        near: Surfaces with a smaller z are not seen, and hide nothing.
+        far: Nor are those with a larger z.
+        channels: The images that are wanted.
+    """
+
+    shapes: tuple[Shape, ...]
+    floor: bool
+    width: int
+    height: int
+    fx: float
+    fy: float
+    cx: float
+    cy: float
+    near: float
+    far: float
+    channels: tuple[str, ...]
+
+    def rays(self) -> Float[np.ndarray, "height width 3"]:
+        """The direction through each pixel's centre. Its z is 1, so a ray times a depth is a point."""
+        x, y = (np.arange(self.width) - self.cx) / self.fx, (np.arange(self.height) - self.cy) / self.fy
+        return np.stack(np.broadcast_arrays(x[None, :], y[:, None], 1.0), axis=-1)
+
+    def empty(self, *batch: int) -> Images:
+        """Uninitialised arrays of the right shape and type for each channel."""
+        size = (*batch, self.height, self.width)
+        return {name: np.empty(size + CHANNELS[name].axes, CHANNELS[name].dtype) for name in self.channels}
+
+
+class View(NamedTuple):
+    """What a renderer is told for each frame, in the camera's frame and in metres. Every number is finite.
+
+    In a batch, every field has one more leading axis. A traced renderer gets JAX arrays.
+
+    Attributes:
+        pose: The rigid transform from each body's frame to the camera's.
+        scale: A positive factor on each shape, applied before its pose.
+        present: Which bodies to draw.
+        color: From 0 to 1. It multiplies a mesh's own colours.
+        world: The rigid transform from the world's frame to the camera's, which places the floor.
+        light_direction: The unit vector towards a distant light.
+        light_color: What that light adds to a white surface that faces it.
+        ambient: What a white surface shows without that light.
+        corner: The row and column, in the camera's image, of the first pixel to draw. It is 0, 0 unless the
+            renderer sets `windows`.
+    """
+
+    pose: Float[np.ndarray, "bodies 4 4"]
+    scale: Float[np.ndarray, " bodies"]
+    present: Bool[np.ndarray, " bodies"]
+    color: Float[np.ndarray, "bodies 3"]
+    world: Float[np.ndarray, "4 4"]
+    light_direction: Float[np.ndarray, "3"]
+    light_color: Float[np.ndarray, "3"]
+    ambient: Float[np.ndarray, "3"]
+    corner: Int[np.ndarray, "2"]
+
+
+def pick(views: View, frames: int | slice) -> View:
+    """One frame of a batch, or a run of them."""
+    return View(*(field[frames] for field in views))
+
+
+@dataclass(frozen=True)
+class Traits:
+    """What a renderer may say about itself, as attributes of its class or function.
+
+    Attributes:
+        channels: Those it can draw.
+        thread_safe: Calls may come from any thread, several at once. Otherwise it is made, called and closed
+            on one thread of its own.
+        windows: It honours `View.corner`. Otherwise a window is cut from its whole image.
+    """
+
+    channels: tuple[str, ...] = ("depth", "segmentation")
+    thread_safe: bool = False
+    windows: bool = False
+
+    @classmethod
+    def of(cls, backend: Any) -> Self:
+        """The traits that `backend` sets, and the defaults for the rest."""
+        return cls(**{field.name: getattr(backend, field.name, field.default) for field in fields(cls)})

@@ -1,0 +1,106 @@
+"""`raster`: a software renderer compiled by numba, which needs no OpenGL.
+
+Primitives are ray cast exactly and meshes are rasterised, straight into the caller's arrays. The kernels hold no
+state and release the GIL, so any number of threads may call at once.
+"""
+
+import os
+import threading
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+
+import numpy as np
+
+from .._protocol import Images, Setup, View, pick
+from .frames import draw_frames
+from .shading import shade_frames
+from .tables import Bodies, Canvas, Lens, Paint, Scratch
+
+# Work is counted in pixels, of which a triangle is worth about ten. Below this much, a run of frames would
+# take less time to draw than to hand to another thread.
+RUN = 500_000
+
+
+class Raster:
+    """Draws on at most `threads` threads: by default, one for each core that other callers leave free."""
+
+    channels = ("depth", "segmentation", "rgb", "normals")
+    thread_safe = True
+    windows = True
+
+    def __init__(self, setup: Setup, threads: int | None = None) -> None:
+        if threads is not None and (not isinstance(threads, int) or threads < 1):
+            raise ValueError(f"threads must be a whole number from 1 up, not {threads!r}")
+        self._setup, self._lens, self._bodies = setup, Lens.of(setup), Bodies.of(setup.shapes)
+        self._shaded = "rgb" in setup.channels or "normals" in setup.channels
+        self._paint = Paint.of(setup.shapes) if self._shaded else None
+        self._threads = threads or _cores()
+        self._helpers = ThreadPoolExecutor(max(self._threads - 1, 1), "raster")
+        self._spare_scratch: list[Scratch] = []
+        work = setup.width * setup.height * (4 if self._shaded else 1) + 10 * len(self._bodies.faces)
+        self._run = max(RUN // work, 1)
+
+    def render_batch(self, views: View, out: Images) -> None:
+        # Fresh copies have one layout and type, so the kernels are compiled once.
+        views = View(*(np.array(field, dtype, order="C") for field, dtype in zip(views, _TYPES, strict=True)))
+        frames = len(views.pose)
+        with _drawing() as callers:
+            threads = max(min(self._threads, _cores() // callers, frames // self._run), 1)
+            runs = self._runs(frames, threads)
+            helpers = [self._helpers.submit(self._draw, runs, views, out) for _ in range(threads - 1)]
+            try:
+                self._draw(runs, views, out)
+            finally:
+                for helper in helpers:
+                    if not helper.cancel():
+                        helper.result()
+
+    def close(self) -> None:
+        self._helpers.shutdown()
+
+    def _runs(self, frames: int, threads: int) -> Iterator[slice]:
+        """Runs of frames for threads to take in turn: long, to share still bodies, but enough to balance."""
+        length = -(-frames // (1 if threads == 1 else 4 * threads))
+        if self._shaded:  # the second pass should find the first one's images still in the cache
+            length = min(length, max(self._run, 4))
+        return iter([slice(start, start + length) for start in range(0, frames, max(length, 1))])
+
+    def _draw(self, runs: Iterator[slice], views: View, out: Images) -> None:
+        size = self._setup.height, self._setup.width
+        try:
+            scratch = self._spare_scratch.pop()
+        except IndexError:
+            scratch = Scratch.of(self._setup, self._bodies)
+        for run in runs:
+            some, images = pick(views, run), {channel: image[run] for channel, image in out.items()}
+            unseen = (len(some.pose) if self._shaded else 1, *size)
+            canvas = Canvas(
+                images["depth"] if "depth" in images else np.empty((len(some.pose), *size), np.float32),
+                images["segmentation"] if "segmentation" in images else np.empty(unseen, np.int32),
+                np.empty(unseen, np.int32),
+            )
+            draw_frames(self._lens, self._bodies, self._setup.floor, some, canvas, scratch)
+            if self._shaded:
+                normals, rgb = images.get("normals", _NO_NORMALS), images.get("rgb", _NO_RGB)
+                shade_frames(self._lens, self._bodies, self._paint, some, canvas, normals, rgb)
+        self._spare_scratch.append(scratch)
+
+
+_TYPES = [{"present": bool, "corner": np.int32}.get(field, np.float32) for field in View._fields]
+_NO_NORMALS, _NO_RGB = np.empty((0, 0, 0, 3), np.float32), np.empty((0, 0, 0, 3), np.uint8)
+_callers: set[int] = set()
+
+
+@contextmanager
+def _drawing() -> Iterator[int]:
+    """Count this thread among those drawing with any `Raster`, and give their number."""
+    _callers.add(threading.get_ident())
+    try:
+        yield len(_callers)
+    finally:
+        _callers.discard(threading.get_ident())
+
+
+def _cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -1,0 +1,56 @@
+"""How the kernels are compiled, and the scalar `xp` through which they use the shared formulas."""
+
+import inspect
+import sys
+import zlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numba
+import numpy as np
+from numba.extending import register_jitable
+
+from .. import _formulas
+
+# Kernels allocate nothing, so they can do without reference counts, which threads would contend for. There is
+# no fast-math: two triangles must round their shared edge alike.
+_OPTIONS = {"error_model": "numpy", "_nrt": False}
+
+inner = register_jitable(**_OPTIONS)
+inlined = register_jitable(forceinline=True, **_OPTIONS)
+
+_SOURCES = [Path(_formulas.__file__), *sorted(Path(__file__).parent.glob("*.py"))]
+_DIGEST = zlib.crc32(b"".join(path.read_bytes() for path in _SOURCES))
+
+
+def kernel(function: Callable[..., None]) -> Callable[..., None]:
+    """Compile an entry point that releases the GIL, and keep it on disk where there is a place to."""
+    # numba notices changes to a function's own file only. The name keys its cache, so let it cover the rest.
+    function.__qualname__ += f"_{_DIGEST:08x}"
+    try:
+        return numba.njit(function, nogil=True, cache=True, no_cfunc_wrapper=True, **_OPTIONS)
+    except RuntimeError:
+        return numba.njit(function, nogil=True, no_cfunc_wrapper=True, **_OPTIONS)
+
+
+for _, formula in inspect.getmembers(_formulas, inspect.isfunction):
+    inlined(formula)
+
+xp = sys.modules[__name__]
+sqrt, floor = np.sqrt, np.floor
+
+
+@inlined
+def where(condition: bool, a: Any, b: Any) -> Any:
+    return a if condition else b
+
+
+@inlined
+def minimum(a: Any, b: Any) -> Any:
+    return a if a < b else b
+
+
+@inlined
+def maximum(a: Any, b: Any) -> Any:
+    return a if a > b else b

@@ -1,0 +1,111 @@
+"""The two ways in which a view becomes images: on the host, or inside the JAX program."""
+
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+from worldmodel_renderers import Setup, View
+from worldmodel_renderers._host import Batched, check_images
+from worldmodel_renderers._protocol import CHANNELS, Images
+from worldmodel_renderers._registry import Backend, name_of
+
+from ..batching import host_function
+
+Draw = Callable[[View, Array], Images]
+"""Takes a view and whether it is valid. The floating-point images of an invalid one are NaN."""
+
+
+class OnHost:
+    """A host renderer as a JAX function, with one host call for each batch."""
+
+    def __init__(self, make: Callable[[], Batched], setup: Setup, name: str, thread_safe: bool) -> None:
+        made: list[Batched] = []
+
+        def render(packed: np.ndarray) -> Images:
+            views, valid = _unpack(packed, len(setup.shapes))
+            out = setup.empty(len(packed))
+            made[0].render_batch(views, out)
+            if not valid.all():
+                for image in out.values():
+                    if image.dtype.kind == "f":
+                        image[~valid] = np.nan
+            return out
+
+        render.__name__ = f"the renderer {name}"
+        size = setup.height, setup.width
+        result = {c: jax.ShapeDtypeStruct(size + CHANNELS[c].axes, CHANNELS[c].dtype) for c in setup.channels}
+        self._function = host_function(render, result, batched=True, own_thread=not thread_safe)
+        try:
+            made.append(self._function.on_thread(make))
+        except BaseException:
+            self._function.close()
+            raise
+        self._made = made
+
+    def __call__(self, view: View, valid: Array) -> Images:
+        return self._function(_pack(view, valid))
+
+    def close(self) -> None:
+        try:
+            self._function.on_thread(self._made.pop().close)
+        finally:
+            self._function.close()
+
+
+class Traced:
+    """A renderer that JAX can trace, and so batch and differentiate by itself."""
+
+    def __init__(self, backend: Backend, setup: Setup, options: Mapping[str, Any]) -> None:
+        made = self._made = backend(setup, **options)
+
+        def draw(view: View, valid: Array) -> Images:
+            images = check_images(made.trace(view), setup, name_of(backend))
+            images = {name: jnp.asarray(image, CHANNELS[name].dtype) for name, image in images.items()}
+            return {n: jnp.where(valid, i, jnp.nan) if i.dtype.kind == "f" else i for n, i in images.items()}
+
+        self._draw = jax.jit(draw)
+
+    def __call__(self, view: View, valid: Array) -> Images:
+        return self._draw(view, valid)
+
+    def close(self) -> None:
+        if hasattr(self._made, "close"):
+            self._made.close()
+
+
+def with_gradients_of(draw: Draw, lender: Draw) -> Draw:
+    """Give the images of `draw`, and the derivatives of those of `lender`, which runs only if they are taken."""
+    borrowing = jax.custom_jvp(draw)
+
+    @borrowing.defjvp
+    def _(primals: tuple[View, Array], tangents: tuple[View, Array]) -> tuple[Images, Images]:
+        images = borrowing(*primals)
+        _, changes = jax.jvp(lender, primals, tangents)
+        return images, {
+            name: changes[name] if image.dtype.kind == "f" else np.zeros(image.shape, jax.dtypes.float0)
+            for name, image in images.items()
+        }
+
+    return borrowing
+
+
+@jax.jit
+def _pack(view: View, valid: Array) -> Array:
+    """One array crosses the boundary in a fraction of the time that ten take."""
+    return jnp.concatenate([field.astype(jnp.float32).ravel() for field in (*view, valid)])
+
+
+def _unpack(packed: np.ndarray, bodies: int) -> tuple[View, np.ndarray]:
+    shapes = (bodies, 4, 4), (bodies,), (bodies,), (bodies, 3), (4, 4), (3,), (3,), (3,), (2,)
+    dtypes = {"present": bool, "corner": np.int32}
+    fields, start = [], 0
+    for name, shape in zip(View._fields, shapes, strict=True):
+        field = packed[:, start : start + math.prod(shape)].astype(dtypes.get(name, np.float32), order="C")
+        fields.append(field.reshape(len(packed), *shape))
+        start += math.prod(shape)
+    return View(*fields), packed[:, -1] > 0

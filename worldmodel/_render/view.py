@@ -1,0 +1,95 @@
+"""From a scene in the world's frame to the view that a renderer takes, in the camera's."""
+
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+from jaxtyping import Array, Bool, Float, Int
+
+from worldmodel_renderers import View
+
+from .. import pose as poses
+from .._scene import Scene
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Light:
+    """One distant light, which casts no shadows. Any field may differ from sample to sample.
+
+    Attributes:
+        direction: Towards the light, in the world's frame. Its length does not matter.
+        color: What it adds to a white surface that faces it: one number, or red, green and blue.
+        ambient: What a white surface shows without it, likewise.
+    """
+
+    direction: ArrayLike | tuple[float, float, float] = (0.35, -0.45, 0.82)
+    color: ArrayLike | tuple[float, float, float] = 0.6
+    ambient: ArrayLike | tuple[float, float, float] = 0.45
+
+
+@partial(jax.jit, static_argnames="mount")
+def view_of(
+    scene: Scene, camera_pose: Float[Array, "7"], light: Light, corner: Int[Array, "2"], mount: int | None
+) -> tuple[View, Bool[Array, ""]]:
+    """The view, with everything in it finite, and whether that took no repairs."""
+    finite = _is_pose(scene.pose) & jnp.isfinite(scene.scale) & (scene.scale >= 0)
+    placed = _is_pose(camera_pose)
+    pose, camera_pose = _repaired(scene.pose), _repaired(camera_pose)
+    if mount is not None:
+        camera_pose, placed = poses.compose(pose[mount], camera_pose), placed & finite[mount]
+
+    # The world's origin rides along as one more body. Subtracting before turning keeps a scene precise far
+    # from that origin.
+    everything = jnp.concatenate([pose, poses.make()[None]])
+    back = poses.quaternion_inverse(camera_pose[3:])
+    position = poses.rotate(back, everything[:, :3] - camera_pose[None, :3])
+    matrices = poses.to_matrix(poses.make(position, poses.quaternion_multiply(back, everything[:, 3:])))
+
+    direction = _triple("direction", light.direction, single=False)
+    direction = jnp.where(direction.any(), direction, jnp.array([0.0, 0.0, 1.0]))
+    present = scene.present & finite & placed & (scene.scale > 0)
+    view = View(
+        pose=_single(matrices[:-1]),
+        scale=_single(jnp.where(present, scene.scale, 1)),
+        present=present,
+        color=_single(scene.color),
+        world=_single(matrices[-1]),
+        light_direction=_single(poses.rotate(back, direction / jnp.linalg.norm(direction))),
+        light_color=_single(_triple("color", light.color)),
+        ambient=_single(_triple("ambient", light.ambient)),
+        corner=corner,
+    )
+    return view, placed & jnp.all(finite | ~scene.present)
+
+
+def coasted(scene: Scene, seconds: float) -> Scene:
+    """The scene after each body has kept its velocities for a while."""
+    turn = poses.quaternion_from_rotation_vector(scene.angular_velocity * seconds)
+    position = scene.position + scene.velocity * seconds
+    return scene.replace(pose=poses.make(position, poses.quaternion_multiply(turn, scene.quaternion)))
+
+
+def _is_pose(pose: Array) -> Array:
+    return jnp.all(abs(pose) < 1e15, axis=-1) & (jnp.sum(pose[..., 3:] ** 2, axis=-1) > 1e-30)
+
+
+def _repaired(pose: Array) -> Array:
+    pose = jnp.where(_is_pose(pose)[..., None], pose, jnp.broadcast_to(poses.make(), pose.shape))
+    return poses.make(pose[..., :3], pose[..., 3:] / jnp.linalg.norm(pose[..., 3:], axis=-1, keepdims=True))
+
+
+def _triple(name: str, value: Any, single: bool = True) -> Array:
+    array = jnp.asarray(value, float)
+    if array.shape != (3,) and not (single and array.shape == ()):
+        allowed = "one number or three" if single else "three numbers"
+        raise ValueError(f"a light's {name} must be {allowed}, but has shape {array.shape}")
+    return jnp.nan_to_num(jnp.broadcast_to(array, (3,)))
+
+
+def _single(array: Array) -> Array:
+    array = array.astype(jnp.float32)
+    return jnp.where(jnp.isfinite(array), array, 0)
