@@ -1,0 +1,27 @@
+import os
+from pathlib import Path
+
+import jax
+import pytest
+
+jax.config.update("jax_num_cpu_devices", 2)
+jax.config.update("jax_numpy_rank_promotion", "raise")
+
+
+@pytest.fixture(scope="session")
+def data():
+    """The folder of public data sets that docs/development.md describes."""
+    folder = os.environ.get("WORLDMODEL_DATA")
+    if not folder:
+        pytest.skip(
+            "set WORLDMODEL_DATA to a folder with the ContactNets cube tosses, Linemod-Occluded "
+            "and sample meshes: see docs/development.md"
+        )
+    return Path(folder).resolve()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _private_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        yield

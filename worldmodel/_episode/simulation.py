@@ -1,0 +1,126 @@
+"""Run an episode for each of many keys."""
+
+import functools
+import warnings
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.tree_util import PyTreeDef
+from jaxtyping import Array
+from numpyro import handlers
+
+from .._scene import Scene
+from .._scene_dict import scene_dict
+from .._sites import Sites
+from ..batching._chunks import ChunkedMap
+from .rollouts import Scenes, first_scene
+
+RESERVED = ("scene", "diverged")
+
+# No rigid body in a sound simulation moves this fast, in m/s.
+RUNAWAY_SPEED = 1000.0
+
+
+def simulate(
+    episode: Callable[..., Any], keys: Array, args: Sequence[Any] = (), *, chunk: int | None = None
+) -> dict[str, Any]:
+    """Run `episode(*args)` once for each key, on every core or device.
+
+    Args:
+        episode: A NumPyro model. Like a function under `jax.jit`, it is traced once and then remembered.
+        keys: PRNG keys, such as `jax.random.split(jax.random.key(0), 1024)`.
+        args: Passed to every episode. Arrays are traced, so new weights compile nothing. Anything else,
+            Python numbers included, is a constant of the compiled program.
+        chunk: How many episodes run as one batch. By default it is chosen to suit the device and its memory.
+
+    Returns:
+        The records, stacked into NumPy arrays: every site by name, `"scene"` if the episode has one, and
+        `"diverged"`, which flags an episode with a NaN or a runaway body.
+    """
+    keys = _checked_keys(keys)
+    run, arrays = batched_episode(episode, args)
+    records = run(keys, arrays, chunk=chunk)
+    if diverged := int(records["diverged"].sum()):
+        warnings.warn(f"{diverged} of {len(keys)} episodes diverged: see their 'diverged' flag", stacklevel=2)
+    return records
+
+
+def batched_episode(episode: Callable[..., Any], args: Sequence[Any]) -> tuple[ChunkedMap, list[Any]]:
+    """The episode as a map from keys' data to records, and the arrays that all episodes share."""
+    if not callable(episode):
+        raise TypeError(f"episode must be a function, not {type(episode).__name__}: pass it without calling it")
+    if not isinstance(args, tuple | list):
+        raise TypeError(f"args must be a tuple, as in args=(params,), not {type(args).__name__}")
+    leaves, tree = jax.tree.flatten(tuple(args))
+    constants = tuple(None if _is_array(leaf) else _Constant(leaf) for leaf in leaves)
+    return _program(_Constant(episode), tree, constants), [leaf for leaf in leaves if _is_array(leaf)]
+
+
+@functools.lru_cache(maxsize=8)
+def _program(episode: "_Constant", tree: PyTreeDef, constants: tuple["_Constant | None", ...]) -> ChunkedMap:
+    def run(key: Array, arrays: list[Array]) -> dict[str, Any]:
+        remaining = iter(arrays)
+        args = tree.unflatten([next(remaining) if constant is None else constant.value for constant in constants])
+        with handlers.block(), (found := Sites()), (scenes := Scenes()), handlers.seed(rng_seed=key):
+            returned = episode.value(*args)
+        return _record(found.sites, scenes.joined() or first_scene(returned))
+
+    return ChunkedMap(run)
+
+
+def _record(sites: dict[str, dict[str, Any]], scenes: Scene | None) -> dict[str, Any]:
+    for name in RESERVED:
+        if name in sites:
+            raise ValueError(f"a site cannot be named {name!r}: the record uses that name itself")
+    values = {name: site["value"] for name, site in sites.items() if site["type"] != "param"}
+    diverged = jnp.array(False)
+    for value in jax.tree.leaves(values):
+        diverged |= jnp.isnan(value).any()
+    if scenes is not None:
+        values["scene"] = scene_dict(scenes)
+        diverged |= ~(jnp.abs(scenes.velocity) < RUNAWAY_SPEED).all()
+        diverged |= ~(jnp.isfinite(scenes.pose).all() & jnp.isfinite(scenes.angular_velocity).all())
+    return values | {"diverged": diverged}
+
+
+def _checked_keys(keys: Any) -> Array:
+    example = "such as jax.random.split(jax.random.key(0), 1024)"
+    if isinstance(keys, list | tuple) and keys and all(map(_is_array, keys)):
+        keys = jnp.stack(keys)
+    if _is_array(keys) and keys.dtype == np.uint32 and keys.shape[-1:] == (2,):
+        keys = jax.random.wrap_key_data(keys)
+    if not _is_array(keys) or not jax.dtypes.issubdtype(keys.dtype, jax.dtypes.prng_key):
+        raise TypeError(f"keys must be PRNG keys, {example}, not {type(keys).__name__}")
+    if isinstance(keys, jax.core.Tracer):
+        raise TypeError("simulate compiles and batches by itself: call it outside jax.jit and jax.vmap")
+    if keys.ndim != 1 or not len(keys):
+        raise ValueError(f"keys has shape {keys.shape}, but must hold one key for each episode, {example}")
+    return keys
+
+
+def _is_array(value: Any) -> bool:
+    return isinstance(value, jax.Array | np.ndarray | np.generic)
+
+
+@dataclass(frozen=True, eq=False)
+class _Constant:
+    """Any value as a cache key: by type and equality if it can be hashed, and otherwise by identity."""
+
+    value: Any
+
+    def _key(self) -> Hashable:
+        try:
+            hash(self.value)
+        except TypeError:
+            return id(self.value)
+        return type(self.value), self.value
+
+    def __hash__(self) -> int:
+        return hash(self._key())
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Constant) and self._key() == other._key()

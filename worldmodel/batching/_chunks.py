@@ -1,0 +1,123 @@
+"""Map a function over a batch of any size: in chunks of one compiled shape, on every core or device.
+
+XLA makes poor use of several cores within one program of many small operations. So on the CPU each core gets
+a thread, which runs whole chunks by itself. With several devices, each chunk is split evenly between them.
+"""
+
+import math
+import os
+from collections.abc import Callable, Hashable
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding
+
+from .. import _checks as checks
+from ._host_errors import original_errors
+
+# Samples for each device. On the CPU a small chunk stays in cache; an accelerator needs many to be busy.
+CPU_CHUNK = 64
+ACCELERATOR_CHUNK = 4096
+CHUNK_BYTES = 2**28  # of results, for each device
+
+
+class ChunkedMap:
+    """`fn(sample, shared)` over a batch of samples, remembering what it has compiled."""
+
+    def __init__(self, fn: Callable[[Any, Any], Any]) -> None:
+        self._fn = jax.jit(fn)  # so that finding the results' shapes and compiling share one trace
+        self._programs: dict[Hashable, Callable[..., Any]] = {}
+
+    def __call__(
+        self, samples: Any, shared: Any, *, chunk: int | None = None, progress: Callable[[int], None] | None = None
+    ) -> Any:
+        """The results, stacked in NumPy arrays. `progress` is told how many samples each chunk finished."""
+        total = len(jax.tree.leaves(samples)[0])
+        chunk = self.chunk_size(samples, shared, total) if chunk is None else checks.count("chunk", chunk)
+        devices = _devices()[:chunk]
+        padded = math.ceil(chunk / len(devices)) * len(devices)
+        mesh = Mesh(devices, ("batch",))
+        program = self._compiled(samples, shared, padded, mesh)
+
+        shared = jax.device_put(shared, NamedSharding(mesh, jax.P()))
+        samples = jax.tree.map(lambda leaf: np.asarray(jax.random.key_data(leaf) if _is_key(leaf) else leaf), samples)
+        results = jax.tree.map(lambda leaf: np.empty((total, *leaf.shape[1:]), leaf.dtype), program.out_info)
+
+        def run(start: int) -> int:
+            size = min(chunk, total - start)
+            # Padding repeats a real sample, so it cannot fail where the batch would not.
+            rows = start + np.minimum(np.arange(padded), size - 1)
+            with original_errors():
+                found = program(jax.tree.map(lambda leaf: leaf[rows], samples), shared)
+                for result, leaf in zip(jax.tree.leaves(results), jax.tree.leaves(found), strict=True):
+                    result[start : start + size] = np.asarray(leaf)[:size]
+            return size
+
+        pool = ThreadPoolExecutor(_workers(devices), "worldmodel-chunks")
+        try:
+            for finished in as_completed([pool.submit(run, start) for start in range(0, total, chunk)]):
+                size = finished.result()
+                if progress is not None:
+                    progress(size)
+        finally:
+            pool.shutdown(cancel_futures=True)
+        return results
+
+    def chunk_size(self, samples: Any, shared: Any, total: int) -> int:
+        """A chunk that keeps every worker busy and fits in memory. Few sizes occur, so few are compiled."""
+        devices = _devices()
+        result = self._fn.eval_shape(_shaped(samples, ()), shared)
+        sample_bytes = max(1, sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(result)))
+        fits = 2 ** int(math.log2(max(1, CHUNK_BYTES / sample_bytes)))
+        share = 2 ** math.ceil(math.log2(max(1, total / _workers(devices) / len(devices))))
+        preferred = CPU_CHUNK if devices[0].platform == "cpu" else ACCELERATOR_CHUNK
+        return min(min(preferred, fits, share) * len(devices), 2 ** math.ceil(math.log2(total)))
+
+    def _compiled(self, samples: Any, shared: Any, size: int, mesh: Mesh) -> Any:
+        samples = _shaped(samples, (size,))
+        shared = jax.tree.map(lambda leaf: _like(jax.typeof(leaf)), shared)
+        leaves, tree = jax.tree.flatten((samples, shared))
+        signature = (tree, tuple(leaves), mesh)
+        if signature not in self._programs:
+
+            def batch(data: Any, shared: Any) -> Any:
+                return jax.vmap(self._fn, (0, None))(jax.tree.map(_restore_key, samples, data), shared)
+
+            split = (jax.P("batch"), jax.P())
+            if mesh.size > 1:
+                batch = jax.shard_map(batch, mesh=mesh, in_specs=split, out_specs=split[0], check_vma=False)
+            data = jax.tree.map(lambda leaf: jax.eval_shape(jax.random.key_data, leaf) if _is_key(leaf) else leaf, samples)
+            shardings = tuple(NamedSharding(mesh, spec) for spec in split)
+            self._programs[signature] = jax.jit(batch, in_shardings=shardings).lower(data, shared).compile()
+        return self._programs[signature]
+
+
+def _devices() -> list[Any]:
+    chosen = jax.config.jax_default_device
+    return [chosen] if isinstance(chosen, jax.Device) else jax.local_devices(backend=chosen)
+
+
+def _workers(devices: list[Any]) -> int:
+    if devices[0].platform != "cpu":
+        return 2  # one copies results or renders on the host while the other computes
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return max(1, cores // len(devices))
+
+
+def _shaped(samples: Any, batch: tuple[int, ...]) -> Any:
+    return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(batch + leaf.shape[1:], jax.typeof(leaf).dtype), samples)
+
+
+def _like(array: Any) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(array.shape, array.dtype, weak_type=array.weak_type)
+
+
+def _is_key(leaf: Any) -> bool:
+    return jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+
+
+def _restore_key(original: Any, data: Any) -> Any:
+    """Keys travel as their raw data, which NumPy can slice without compiling anything."""
+    return jax.random.wrap_key_data(data, dtype=original.dtype) if _is_key(original) else data
