@@ -16,6 +16,8 @@ if TYPE_CHECKING:
     from ._episode import rollout as rollout
     from ._episode import simulate as simulate
     from ._render import Frame as Frame
+    from ._render import Light as Light
+    from ._render import Renderer as Renderer
     from ._render import renderer as renderer
     from ._scene import Scene as Scene
     from ._world import World as World
@@ -30,7 +32,9 @@ _HOMES = {
     "Camera": "_camera",
     "DepthNoise": "_distributions",
     "Frame": "_render",
+    "Light": "_render",
     "NormalPose": "_distributions",
+    "Renderer": "_render",
     "Scene": "_scene",
     "UniformPose": "_distributions",
     "World": "_world",

@@ -50,11 +50,9 @@ def loop(step: Callable[[Any, Array], tuple[Any, Any]], carry: Any, steps: int) 
         seed = handlers.seed(rng_seed=None if key is None else jax.random.fold_in(key, t))
         with handlers.block(), (found := Sites()), _Row(around, t, steps), seed:
             carry, output = step(carry, t)
-        messages.update(found.sites)
-        arrays = {name: {part: site.get(part) for part in ("value", "fn", "scale")} for name, site in found.sites.items()}
+        arrays = {}
         for name, site in found.sites.items():
-            if site["type"] != "sample":
-                del arrays[name]["fn"]
+            messages[name], arrays[name] = _split(site)
         return carry, (output, arrays)
 
     times = jnp.arange(steps)
@@ -153,16 +151,25 @@ class _Steps(Distribution):
         return jax.vmap(score, (0, 0, time), time)(self.rows, self.weights, value)
 
 
+def _split(site: Message) -> tuple[Message, dict[str, Any]]:
+    """The parts of a step's message that can leave the loop as they are, and those that `scan` must stack."""
+    plain = {part: site[part] for part in ("type", "name", "is_observed", "cond_indep_stack") if part in site}
+    if site["type"] == "param":
+        return plain | {"fn": site["fn"], "kwargs": site["kwargs"]}, {"value": site["value"]}
+    traced = ("value", "fn", "scale") if site["type"] == "sample" else ("value",)
+    return plain | {"infer": site.get("infer", {})}, {part: site[part] for part in traced}
+
+
 def _over_time(message: Message, stacked: dict[str, Any]) -> Message:
     """A step's message, made into that of the whole loop."""
-    message = {key: part for key, part in message.items() if key not in ("stop", "intervention")}
     if message["type"] == "param":
         first = jax.tree.map(lambda rows: rows[0], stacked["value"])
-        return message | {"value": None, "args": (first,)}
-    message |= {"value": stacked["value"], "_control_flow_done": True}
+        return message | {"value": None, "args": (first,), "scale": None}
+    message = message | {"value": stacked["value"], "_control_flow_done": True}
     if message["type"] == "sample":
         message |= {
             "fn": _Steps(stacked["fn"], stacked["scale"], jnp.shape(stacked["value"])),
+            "args": (),
             "kwargs": {"rng_key": None, "sample_shape": ()},
             "scale": None,
             "intermediates": [],

@@ -6,8 +6,10 @@ a thread, which runs whole chunks by itself. With several devices, each chunk is
 
 import math
 import os
-from collections.abc import Callable, Hashable
-from concurrent.futures import ThreadPoolExecutor, as_completed
+from collections import deque
+from collections.abc import Callable, Generator, Hashable, Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
+from operator import itemgetter
 from typing import Any
 
 import jax
@@ -30,45 +32,59 @@ class ChunkedMap:
         self._fn = jax.jit(fn)  # so that finding the results' shapes and compiling share one trace
         self._programs: dict[Hashable, Callable[..., Any]] = {}
 
-    def __call__(
-        self, samples: Any, shared: Any, *, chunk: int | None = None, progress: Callable[[int], None] | None = None
-    ) -> Any:
-        """The results, stacked in NumPy arrays. `progress` is told how many samples each chunk finished."""
-        total = len(jax.tree.leaves(samples)[0])
+    def __call__(self, samples: Any, shared: Any, *, chunk: int | None = None) -> Any:
+        """The results for all samples, stacked in NumPy arrays."""
+        total = _length(samples)
         chunk = self.chunk_size(samples, shared, total) if chunk is None else checks.count("chunk", chunk)
+        results = jax.tree.map(lambda leaf: np.empty((total, *leaf.shape), leaf.dtype), self.result(samples, shared))
+        starts, data = range(0, total, chunk), to_data(samples)
+        pieces = (jax.tree.map(itemgetter(slice(start, start + chunk)), data) for start in starts)
+        for start, found in zip(starts, self.stream(samples, pieces, shared, chunk), strict=True):
+            for result, leaf in zip(jax.tree.leaves(results), jax.tree.leaves(found), strict=True):
+                result[start : start + chunk] = leaf
+        return results
+
+    def stream(self, like: Any, pieces: Iterable[Any], shared: Any, chunk: int) -> Generator[Any, None, None]:
+        """The results for each piece in turn, computed a little ahead.
+
+        A piece holds at most `chunk` samples of the same kind as those in `like`, as `to_data` gives them.
+        """
         devices = _devices()[:chunk]
-        padded = math.ceil(chunk / len(devices)) * len(devices)
         mesh = Mesh(devices, ("batch",))
-        program = self._compiled(samples, shared, padded, mesh)
-
+        padded = math.ceil(chunk / len(devices)) * len(devices)
+        program = self._compiled(like, shared, padded, mesh)
         shared = jax.device_put(shared, NamedSharding(mesh, jax.P()))
-        samples = jax.tree.map(lambda leaf: np.asarray(jax.random.key_data(leaf) if _is_key(leaf) else leaf), samples)
-        results = jax.tree.map(lambda leaf: np.empty((total, *leaf.shape[1:]), leaf.dtype), program.out_info)
+        x64 = jax.enable_x64.value  # a thread does not inherit it
 
-        def run(start: int) -> int:
-            size = min(chunk, total - start)
+        def run(piece: Any) -> Any:
+            size = _length(piece)
             # Padding repeats a real sample, so it cannot fail where the batch would not.
-            rows = start + np.minimum(np.arange(padded), size - 1)
-            with original_errors():
-                found = program(jax.tree.map(lambda leaf: leaf[rows], samples), shared)
-                for result, leaf in zip(jax.tree.leaves(results), jax.tree.leaves(found), strict=True):
-                    result[start : start + size] = np.asarray(leaf)[:size]
-            return size
+            rows = np.minimum(np.arange(padded), size - 1)
+            with original_errors(), jax.enable_x64(x64):
+                found = program(jax.tree.map(itemgetter(rows), piece), shared)
+                return jax.tree.map(lambda leaf: np.asarray(leaf)[:size], found)
 
-        pool = ThreadPoolExecutor(_workers(devices), "worldmodel-chunks")
+        workers = _workers(devices)
+        pool = ThreadPoolExecutor(workers, "worldmodel-chunks")
+        pending: deque[Future[Any]] = deque()
         try:
-            for finished in as_completed([pool.submit(run, start) for start in range(0, total, chunk)]):
-                size = finished.result()
-                if progress is not None:
-                    progress(size)
+            for piece in pieces:
+                pending.append(pool.submit(run, piece))
+                if len(pending) > 2 * workers:
+                    yield pending.popleft().result()
+            while pending:
+                yield pending.popleft().result()
         finally:
             pool.shutdown(cancel_futures=True)
-        return results
+
+    def result(self, samples: Any, shared: Any) -> Any:
+        """The shapes and dtypes of one sample's result."""
+        return self._fn.eval_shape(_shaped(samples, ()), shared)
 
     def chunk_size(self, samples: Any, shared: Any, total: int) -> int:
         """A chunk that keeps every worker busy and fits in memory. Few sizes occur, so few are compiled."""
         devices = _devices()
-        result = self._fn.eval_shape(_shaped(samples, ()), shared)
+        result = self.result(samples, shared)
         sample_bytes = max(1, sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(result)))
         fits = 2 ** int(math.log2(max(1, CHUNK_BYTES / sample_bytes)))
         share = 2 ** math.ceil(math.log2(max(1, total / _workers(devices) / len(devices))))
@@ -92,6 +108,15 @@ class ChunkedMap:
             shardings = tuple(NamedSharding(mesh, spec) for spec in split)
             self._programs[signature] = jax.jit(batch, in_shardings=shardings).lower(data, shared).compile()
         return self._programs[signature]
+
+
+def to_data(samples: Any) -> Any:
+    """Samples in NumPy, which slices them without compiling anything. Keys become their raw data."""
+    return jax.tree.map(lambda leaf: np.asarray(jax.random.key_data(leaf) if _is_key(leaf) else leaf), samples)
+
+
+def _length(samples: Any) -> int:
+    return len(jax.tree.leaves(samples)[0])
 
 
 def _devices() -> list[Any]:
@@ -119,5 +144,4 @@ def _is_key(leaf: Any) -> bool:
 
 
 def _restore_key(original: Any, data: Any) -> Any:
-    """Keys travel as their raw data, which NumPy can slice without compiling anything."""
     return jax.random.wrap_key_data(data, dtype=original.dtype) if _is_key(original) else data

@@ -17,7 +17,7 @@ from worldmodel_renderers.shapes import Sphere
 from ... import pose
 from ..._bodies import Body
 from ..._scene import Scene
-from .mjx_steps import Motion, mjx_substep, substeps, touch_fields, touches, without_deadlock
+from .mjx_steps import Motion, brax_settings, mjx_substep, substeps, touch_fields, touches, without_deadlock
 from .system import FreeBodySystem
 
 LONGEST_SUBSTEP = 0.002
@@ -92,6 +92,7 @@ class StockPipeline:
             **touch_fields(touched.any(axis=0)),
         }
 
+    @brax_settings()
     def _substep(self, system: System, motion: Motion, force: Float[Array, "links 3"]) -> tuple[Motion, Any]:
         if self._name == "mjx":
             return mjx_substep(system, motion, jnp.zeros(0), jnp.pad(force, ((1, 0), (0, 3))))

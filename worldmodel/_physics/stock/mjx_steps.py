@@ -2,7 +2,8 @@
 
 import math
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import jax
@@ -29,9 +30,16 @@ class Motion(NamedTuple):
     act: Array
 
 
-def brax_system(model: mujoco.MjModel) -> System:
-    with warnings.catch_warnings(), jax.ensure_compile_time_eval():
+@contextmanager
+def brax_settings() -> Iterator[None]:
+    """Trace brax under the settings that it needs, without its notices to its own maintainers."""
+    with warnings.catch_warnings(action="ignore", category=DeprecationWarning), jax.numpy_rank_promotion("allow"):
         warnings.filterwarnings("ignore", "Brax System, piplines and environments")
+        yield
+
+
+def brax_system(model: mujoco.MjModel) -> System:
+    with brax_settings(), jax.ensure_compile_time_eval():
         return mjcf.load_model(model)
 
 
@@ -39,6 +47,7 @@ def substeps(dt: float, longest: float) -> int:
     return math.ceil(dt / longest - 1e-9)
 
 
+@brax_settings()
 def mjx_substep(system: System, motion: Motion, controls: Array, wrench: Array) -> tuple[Motion, Any]:
     """The motion one time step later, and the contacts that acted."""
     data = mjx.make_data(system).replace(**motion._asdict(), xfrc_applied=wrench)

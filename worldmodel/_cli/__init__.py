@@ -1,0 +1,59 @@
+"""The `worldmodel` command. Each command imports what it needs when it runs, so that help is quick."""
+
+import os
+import sys
+import sysconfig
+import traceback
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from cyclopts import App, CycloptsError, Parameter
+
+from .datasets import show, simulate
+from .renderers import check_renderer, renderers
+
+USER_ERROR, INTERRUPTED = 2, 130
+
+app = App(
+    name="worldmodel",
+    help="Probabilistic simulation in JAX.",
+    default_parameter=Parameter(negative=()),
+    result_action="return_value",
+    suppress_keyboard_interrupt=False,
+)
+for command in (simulate, show, renderers, check_renderer):
+    app.command(command)
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Run a command, and return its exit status. Set WORLDMODEL_TRACEBACK=1 to see where an error arose."""
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = _show_warning
+            status = app(arguments, exit_on_error=False, print_error=False)
+    except KeyboardInterrupt:
+        print("worldmodel: interrupted. Run the same command again to go on from here.", file=sys.stderr)
+        return INTERRUPTED
+    except (CycloptsError, ValueError, TypeError, OSError, ImportError, SyntaxError) as error:
+        if os.environ.get("WORLDMODEL_TRACEBACK"):
+            raise
+        print(f"worldmodel: {error}{_users_line(error)}", file=sys.stderr)
+        return USER_ERROR
+    return status or 0
+
+
+def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
+    print(f"warning: {message}", file=sys.stderr)
+
+
+def _users_line(error: BaseException) -> str:
+    """The last line of the user's own code that the error passed through, if any."""
+    libraries = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
+    for frame, line in reversed(list(traceback.walk_tb(error.__traceback__))):
+        file, module = frame.f_code.co_filename, frame.f_globals.get("__name__", "")
+        ours = module.partition(".")[0] in ("worldmodel", "worldmodel_renderers", "worldmodel_experiments")
+        if not ours and Path(file).is_absolute() and not file.startswith(libraries):
+            return f"\n  at {file}, line {line}"
+    return ""

@@ -1,0 +1,102 @@
+"""From a config's name to the world, renderer and episode that it describes."""
+
+import hashlib
+import inspect
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from .._camera import Camera
+from .._render import renderer
+from .._world import World
+from .functions import import_named, parameters_of
+from .schema import Config, Section
+from .sources import Source
+from .yaml_text import Place
+
+# A function is given those of these that it has an argument for.
+SUPPLIED = ("world", "camera", "render")
+
+
+@dataclass(frozen=True)
+class LoadedConfig:
+    """A config that has passed every check that needs no compiling.
+
+    Attributes:
+        resolved: The config as plain data, with every default filled in and every path absolute.
+        files: The SHA-256 of each file that it names.
+    """
+
+    resolved: dict[str, Any]
+    files: dict[str, str]
+    world: World
+    camera: Camera
+    _function: Callable[..., Any]
+    _make_renderer: Callable[[], Any]
+
+    @contextmanager
+    def episode(self) -> Iterator[Callable[[], Any]]:
+        """The episode with all its arguments bound. Its renderer closes afterwards."""
+        wanted = inspect.signature(self._function).parameters
+        given = {name: getattr(self, name) for name in ("world", "camera") if name in wanted}
+        if "render" not in wanted:
+            yield partial(self._function, **given)
+            return
+        with self._make_renderer() as render:
+            yield partial(self._function, **given, render=render)
+
+
+def load_config(name: str, overrides: Sequence[str] = ()) -> LoadedConfig:
+    """Read a YAML file or a bundled config, apply `KEY=VALUE` overrides, and build what it describes."""
+    source = Source(name, overrides)
+    config = source.validate(Config)
+    paths = list(_resolve_paths(config, (), source))
+
+    with source.blame("episode"):
+        function = import_named(config.episode, source.folder(("episode",)))
+    parameters = source.validate(parameters_of(function, SUPPLIED), ("parameters",))
+    paths += _resolve_paths(parameters, ("parameters",), source)
+
+    bodies = []
+    for body_name, body in config.bodies.items():
+        if body is not None:
+            with source.blame("bodies", body_name):
+                bodies.append(body.build(body_name))
+    with source.blame("world"):
+        world = config.world.build(bodies)
+    with source.blame("camera"):
+        camera = config.camera.build()
+
+    def make_renderer() -> Any:
+        with source.blame("renderer"):
+            own = ":" in config.renderer
+            backend = import_named(config.renderer, source.folder(("renderer",))) if own else config.renderer
+            return renderer(world, camera, backend, config.channels)
+
+    resolved = config.model_dump(mode="json") | {"parameters": parameters.model_dump(mode="json", fallback=repr)}
+    for key in ("episode", "renderer"):
+        file, _, attribute = resolved[key].rpartition(":")
+        if file.endswith(".py"):
+            paths.append(source.path((key,), Path(file)))
+            resolved[key] = f"{paths[-1]}:{attribute}"
+    files = {str(path): _digest(path) for path in paths if path.is_file()}
+    return LoadedConfig(resolved, files, world, camera, partial(function, **dict(parameters)), make_renderer)
+
+
+def _resolve_paths(section: Section | dict[str, Any], place: Place, source: Source) -> Iterator[Path]:
+    """Make every path in `section` absolute, in place."""
+    values = section if isinstance(section, dict) else vars(section)
+    for key, value in values.items():
+        if isinstance(value, Path):
+            values[key] = source.path((*place, key), value)
+            yield values[key]
+        elif isinstance(value, Section | dict):
+            yield from _resolve_paths(value, (*place, key), source)
+
+
+def _digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

@@ -1,0 +1,124 @@
+"""A config's values, and where each was written: on a line of the file, or on the command line."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ValidationError
+
+from .. import _checks as checks
+from .yaml_text import MAX_BYTES, Place, YamlError, parse
+
+Model = TypeVar("Model", bound=BaseModel)
+
+
+class Source:
+    """The plain data of a config file, with `KEY=VALUE` overrides applied."""
+
+    def __init__(self, name: str, overrides: Sequence[str]) -> None:
+        self.file = _find(name)
+        try:
+            with self.file.open("rb") as file:
+                self.data, self._lines = parse(file.read(MAX_BYTES + 1))
+        except YamlError as error:
+            raise ValueError(f"{self.file}, line {error.line}: {error}") from None
+        if not isinstance(self.data, dict):
+            raise ValueError(f"{self.file} must hold keys and values, such as `episode: my_file.py:episode`")
+        self._overridden: list[Place] = []
+        for override in overrides:
+            self._apply(override)
+
+    def folder(self, place: Place) -> Path:
+        """What a relative path at this place starts from."""
+        return Path.cwd() if self._is_overridden(place) else self.file.resolve().parent
+
+    def path(self, place: Place, written: Path) -> Path:
+        path = (self.folder(place) / written.expanduser()).resolve()
+        from_windows = (self.folder(place) / str(written).replace("\\", "/")).resolve()
+        return from_windows if from_windows.exists() and not path.exists() else path
+
+    def validate(self, model: type[Model], place: Place = ()) -> Model:
+        """The data at `place` as a `model`."""
+        data = self.data
+        for key in place:
+            data = data.get(key, {})
+        try:
+            return model.model_validate(data)
+        except ValidationError as errors:
+            error = errors.errors()[0]
+            inner, problem = _explain(dict(error), data)
+            raise ValueError(f"{self._name((*place, *inner))}: {problem}") from None
+
+    @contextmanager
+    def blame(self, *place: str) -> Iterator[None]:
+        """Name this place in any complaint about what is built from it."""
+        try:
+            yield
+        except (ValueError, OSError, ImportError) as error:
+            raise ValueError(f"{self._name(place)}: {error}") from error
+
+    def _apply(self, override: str) -> None:
+        key, equals, text = override.partition("=")
+        place = tuple(key.strip().split("."))
+        if not equals or not all(place):
+            raise ValueError(f"--set takes KEY=VALUE, such as camera.width=128, not {override!r}")
+        try:
+            value, _ = parse(text.encode())
+        except YamlError as error:
+            raise ValueError(f"--set {key}: {error}") from None
+        section = self.data
+        for depth, name in enumerate(place[:-1], start=1):
+            if section.get(name) is None:
+                if section and place[:depth] == ("bodies", name) and place[-1] != "shape":
+                    raise ValueError(f"--set {key}: there is no body {name!r}. {checks.choices(name, section)}")
+                section[name] = {}
+            section = section[name]
+            if not isinstance(section, dict):
+                raise ValueError(f"--set {key}: {'.'.join(place[:depth])} has no keys, so set all of it at once")
+        section[place[-1]] = value
+        self._overridden.append(place)
+
+    def _is_overridden(self, place: Place) -> bool:
+        return any(place[: len(key)] == key for key in self._overridden)
+
+    def _name(self, place: Place) -> str:
+        key = ".".join(map(str, place))
+        known = next(place[:size] for size in range(len(place), -1, -1) if place[:size] in self._lines)
+        if self._is_overridden(place) or (known != place and any(k[: len(place)] == place for k in self._overridden)):
+            return f"--set {key}"
+        return f"{self.file}, line {self._lines[known]}: {key}"
+
+
+def _find(name: str) -> Path:
+    if Path(name).is_file():
+        return Path(name)
+    # The configs are inside the package once it is installed, and beside it in a checkout.
+    package = Path(__file__).parents[1]
+    folder = package / "configs" if (package / "configs").is_dir() else package.parent / "configs"
+    bundled = {file.stem: file for file in sorted(folder.glob("*.yaml"))}
+    if name not in bundled:
+        raise FileNotFoundError(f"{name} is neither a file nor a bundled config. {checks.choices(name, bundled)}")
+    return bundled[name]
+
+
+def _explain(error: dict[str, Any], data: Any) -> tuple[Place, str]:
+    """The place and the words for one of pydantic's errors."""
+    place: Place = ()
+    for key in error["loc"]:  # it also holds pydantic's labels for the branches of a union
+        if (isinstance(data, dict) and key in data) or (isinstance(data, list) and key in range(len(data))):
+            place, data = (*place, key), data[key]
+    context = error.get("ctx", {})
+    match error["type"]:
+        case "unknown_key":
+            return (*place, context["key"]), error["msg"]
+        case "missing" if isinstance(data, dict):
+            return (*place, error["loc"][-1]), "this key is required"
+        case "union_tag_not_found":
+            return (*place, "shape"), "this key is required"
+        case "union_tag_invalid":
+            valid = context["expected_tags"].replace("'", "").split(", ")
+            return (*place, "shape"), f"unknown shape {context['tag']!r}. {checks.choices(context['tag'], valid)}"
+        case "model_type" | "model_attributes_type" | "dict_type":
+            return place, f"should hold keys and values, not {data!r:.80}"
+    return place, f"{error['msg'].removeprefix('Input ')}, but it is {data!r:.80}"

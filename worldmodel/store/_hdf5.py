@@ -1,0 +1,72 @@
+"""Nested dicts, lists and tuples of arrays as HDF5 groups and datasets."""
+
+import math
+import re
+from collections.abc import Callable
+from typing import Any
+from urllib.parse import unquote
+
+import h5py
+import numpy as np
+
+# HDF5 checks a whole block whenever any of it is read.
+BLOCK_BYTES = 2**16
+
+_SEQUENCES = {"list": list, "tuple": tuple}
+
+
+def check_storable(tree: Any, path: str = "record") -> None:
+    """Refuse what could not be read back as it was without running code."""
+    if type(tree) is dict and all(isinstance(key, str) for key in tree):
+        for key, value in tree.items():
+            check_storable(value, f"{path}[{key!r}]")
+    elif type(tree) in _SEQUENCES.values():
+        for index, value in enumerate(tree):
+            check_storable(value, f"{path}[{index}]")
+    elif tree is not None and getattr(getattr(tree, "dtype", None), "kind", "?") not in "biufc":
+        found = getattr(tree, "dtype", type(tree).__name__)
+        raise ValueError(f"{path} is a {found}, but only arrays of numbers, in dicts, lists and tuples, can be stored")
+
+
+def create(group: h5py.Group, tree: Any, rows: int) -> Any:
+    """Datasets for `rows` items shaped like `tree`, in the same structure."""
+    if isinstance(tree, dict):
+        return {key: _create_node(group, _escape(key), value, rows) for key, value in tree.items()}
+    group.attrs["kind"] = type(tree).__name__
+    return type(tree)(_create_node(group, str(index), value, rows) for index, value in enumerate(tree))
+
+
+def read(node: h5py.Group | h5py.Dataset, leaf: Callable[[h5py.Dataset], Any]) -> Any:
+    """The structure that `create` was given, with `leaf(dataset)` in the place of each array."""
+    if isinstance(node, h5py.Dataset):
+        if node.is_virtual or node.external:
+            raise ValueError(f"{node.name} points into another file")
+        return leaf(node)
+    if any(not isinstance(node.get(name, getlink=True), h5py.HardLink) for name in node):
+        raise ValueError(f"{node.name} holds a link to somewhere else")
+    kind = node.attrs.get("kind", "dict")
+    if kind == "dict":
+        return {_unescape(name): read(child, leaf) for name, child in node.items()}
+    return None if kind == "none" else _SEQUENCES[kind](read(node[str(index)], leaf) for index in range(len(node)))
+
+
+def _create_node(group: h5py.Group, name: str, tree: Any, rows: int) -> Any:
+    if tree is None:
+        group.create_group(name).attrs["kind"] = "none"
+        return None
+    if isinstance(tree, dict | list | tuple):
+        return create(group.create_group(name), tree, rows)
+    row_bytes = math.prod(tree.shape) * np.dtype(tree.dtype).itemsize
+    if not row_bytes:
+        return group.create_dataset(name, (rows, *tree.shape), tree.dtype)
+    block = (min(rows, max(1, BLOCK_BYTES // row_bytes)), *tree.shape)
+    return group.create_dataset(name, (rows, *tree.shape), tree.dtype, chunks=block, fletcher32=True)
+
+
+def _escape(key: str) -> str:
+    """A name that HDF5 takes as one plain link, whatever the user called it."""
+    return re.sub(r"[%/\0]|^\.$", lambda match: f"%{ord(match[0]):02X}", key) or "%"
+
+
+def _unescape(name: str) -> str:
+    return "" if name == "%" else unquote(name)

@@ -1,0 +1,69 @@
+"""The file that says what a data set holds and how it was made."""
+
+import json
+from dataclasses import asdict, dataclass, fields
+from pathlib import Path
+from typing import Any, Self
+
+FORMAT_VERSION = 1
+MANIFEST = "manifest.json"
+SHARD_PATTERN = "episodes-*.h5"
+
+
+@dataclass(frozen=True)
+class Manifest:
+    """Written before the first episode, and never changed.
+
+    Attributes:
+        config: With every default filled in.
+        files: The SHA-256 of each file that the config names.
+        seed: Episode `i` has the key `jax.random.fold_in(jax.random.key(seed), i)`.
+        chunk_size: How many episodes ran as one batch, which can change how floats round.
+        versions: Of the packages that made it.
+    """
+
+    episodes: int
+    shard_size: int
+    chunk_size: int
+    seed: int
+    config: dict[str, Any]
+    files: dict[str, str]
+    versions: dict[str, str]
+
+    @property
+    def shards(self) -> int:
+        return -(-self.episodes // self.shard_size)
+
+    def episodes_in(self, shard: int) -> range:
+        return range(shard * self.shard_size, min((shard + 1) * self.shard_size, self.episodes))
+
+    def to_json(self) -> dict[str, Any]:
+        return {"format_version": FORMAT_VERSION, **asdict(self)}
+
+    @classmethod
+    def read(cls, folder: Path) -> Self:
+        path = folder / MANIFEST
+        if not path.is_file():
+            raise FileNotFoundError(f"{folder} is not a folder of simulated episodes: it has no {MANIFEST}")
+        try:
+            data = json.loads(path.read_bytes())
+        except (ValueError, RecursionError) as error:
+            raise ValueError(f"{path} is damaged: {error}") from None
+        check_version(data.get("format_version") if isinstance(data, dict) else None, path)
+        for field in fields(cls):
+            value = data.get(field.name)
+            least = 0 if field.name == "seed" else 1
+            if not (isinstance(value, int) and value >= least if field.type is int else isinstance(value, dict)):
+                raise ValueError(f"{path} is damaged: {field.name} is {value!r}")
+        return cls(**{field.name: data[field.name] for field in fields(cls)})
+
+
+def shard_path(folder: Path, shard: int) -> Path:
+    return folder / SHARD_PATTERN.replace("*", f"{shard:06}")
+
+
+def check_version(version: Any, path: Path) -> None:
+    if version is None:
+        raise ValueError(f"{path} has no format version, so worldmodel did not write it")
+    if version != FORMAT_VERSION:
+        raise ValueError(f"{path} has format version {version}, but this worldmodel reads {FORMAT_VERSION}: upgrade it")
