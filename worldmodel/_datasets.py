@@ -24,13 +24,24 @@ PACKAGES = ("worldmodel", "jax", "jaxlib", "numpyro", "brax", "mujoco", "numba",
 
 
 def simulate_to_folder(
-    config: LoadedConfig, folder: Path, *, episodes: int, seed: int, overwrite: bool, progress: Callable[[int], None]
+    config: LoadedConfig,
+    folder: Path,
+    *,
+    episodes: int,
+    seed: int,
+    overwrite: bool,
+    progress: Callable[[int], None],
 ) -> tuple[int, int]:
     """Write the shards that `folder` lacks. Returns how many episodes were simulated, and how many diverged."""
     checks.count("--episodes", episodes, MAX_EPISODES)
     if not 0 <= seed <= MAX_SEED:
         raise ValueError(f"--seed must be from 0 to {MAX_SEED:,}, not {seed}")
-    request: dict[str, Any] = {"episodes": episodes, "seed": seed, "config": config.resolved, "files": config.files}
+    request: dict[str, Any] = {
+        "episodes": episodes,
+        "seed": seed,
+        "config": config.resolved,
+        "files": config.files,
+    }
     _writing.check_folder(folder, request, overwrite=overwrite)
 
     with config.episode() as episode:
@@ -59,7 +70,9 @@ def simulate_to_folder(
         with closing(run.stream(keys, pieces, shared, manifest.chunk_size)) as results:
             for shard in shards:
                 chunks = len(manifest.episodes_in(shard)[:: manifest.chunk_size])
-                _writing.write_shard(folder, manifest, shard, like, counted(itertools.islice(results, chunks)))
+                _writing.write_shard(
+                    folder, manifest, shard, like, counted(itertools.islice(results, chunks))
+                )
     return simulated, diverged
 
 

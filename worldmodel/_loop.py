@@ -141,7 +141,9 @@ class _Steps(Distribution):
         def draw(row: Distribution, key: Array) -> Array:
             return row.expand(self.batch_shape[1:]).sample(key, sample_shape)
 
-        return jax.vmap(draw, out_axes=len(sample_shape))(self.rows, jax.random.split(key, self.batch_shape[0]))
+        return jax.vmap(draw, out_axes=len(sample_shape))(
+            self.rows, jax.random.split(key, self.batch_shape[0])
+        )
 
     def log_prob(self, value: Any) -> Array:
         def score(row: Distribution, weight: Array | None, value: Array) -> Array:
@@ -180,7 +182,10 @@ def _over_time(message: Message, stacked: dict[str, Any]) -> Message:
 def _varying_outputs(body: Jaxpr, carries: int) -> list[bool]:
     """For each output of a loop's body, whether it depends on time or on a part of the carry that changes."""
     *carried, time = body.invars[-carries - 1 :]
-    varying = {time, *(before for before, after in zip(carried, body.outvars, strict=False) if before is not after)}
+    varying = {
+        time,
+        *(before for before, after in zip(carried, body.outvars, strict=False) if before is not after),
+    }
     for equation in body.eqns:
         if any(isinstance(var, Var) and var in varying for var in equation.invars):
             varying.update(equation.outvars)

@@ -40,10 +40,14 @@ def scene_dict(scene: Scene) -> dict[str, dict[str, Any]]:
     return bodies
 
 
-def scene_fields(bodies: Mapping[str, Mapping[str, Any]], names: Sequence[str], t: ArrayLike | None) -> dict[str, Any]:
+def scene_fields(
+    bodies: Mapping[str, Mapping[str, Any]], names: Sequence[str], t: ArrayLike | None
+) -> dict[str, Any]:
     """The array fields of the `Scene` in row `t` of a dict that `scene_dict` made."""
     if set(bodies) != set(names):
-        raise ValueError(f"expected an episode's 'scene' dict with the bodies {list(names)}, not {list(bodies)}")
+        raise ValueError(
+            f"expected an episode's 'scene' dict with the bodies {list(names)}, not {list(bodies)}"
+        )
 
     def row(name: str, key: str, axes: int) -> Any:
         value = jnp.asarray(bodies[name][key])
@@ -59,4 +63,6 @@ def scene_fields(bodies: Mapping[str, Mapping[str, Any]], names: Sequence[str], 
 
     values = {key: jnp.stack([row(name, key, axes) for name in names]) for key, axes in AXES.items()}
     values["pose"] = jnp.concatenate([values.pop("position"), values.pop("quaternion")], axis=-1)
-    return values | {key: row(names[0], key, 1) if key in bodies[names[0]] else jnp.zeros(0) for key in JOINTS}
+    return values | {
+        key: row(names[0], key, 1) if key in bodies[names[0]] else jnp.zeros(0) for key in JOINTS
+    }

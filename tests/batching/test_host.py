@@ -16,7 +16,9 @@ VECTOR = jax.ShapeDtypeStruct((3,), jnp.float32)
 KEYS = jax.random.split(jax.random.key(0), 6)
 
 
-@pytest.fixture(params=itertools.product(["each", "batched"], ["returns", "fills", "fills a copy"]), ids=" ".join)
+@pytest.fixture(
+    params=itertools.product(["each", "batched"], ["returns", "fills", "fills a copy"]), ids=" ".join
+)
 def lift(request, monkeypatch):
     """Lifts a function in each way that it can cross the boundary. A copy is what a GPU gets."""
     batched, how = request.param
@@ -28,7 +30,9 @@ def lift(request, monkeypatch):
             out[...] = fn(*args)
 
         in_place = how != "returns"
-        return wm.host_function(fill if in_place else fn, VECTOR, batched=batched == "batched", in_place=in_place, **options)
+        return wm.host_function(
+            fill if in_place else fn, VECTOR, batched=batched == "batched", in_place=in_place, **options
+        )
 
     return lift
 
@@ -59,7 +63,9 @@ def test_scan_inside_shard_map_with_large_shards(lift):
     x = jax.device_put(random(rows, 3), jax.NamedSharding(mesh, jax.P("batch")))
     sharded = jax.shard_map(jax.vmap(thrice), mesh=mesh, in_specs=jax.P("batch"), out_specs=jax.P("batch"))
     np.testing.assert_array_equal(jax.jit(sharded)(x), 8 * np.asarray(x))
-    np.testing.assert_array_equal(jax.jit(jax.vmap(lambda x: double(x, x) + x))(x), jax.jit(lambda x: x * x)(x) + x)
+    np.testing.assert_array_equal(
+        jax.jit(jax.vmap(lambda x: double(x, x) + x))(x), jax.jit(lambda x: x * x)(x) + x
+    )
 
 
 def test_one_call_for_a_batch_and_shared_arguments_are_not_copied():
@@ -77,7 +83,9 @@ def test_one_call_for_a_batch_and_shared_arguments_are_not_copied():
 
 def test_pytrees_keywords_and_empty_batches():
     result = {"sum": jax.ShapeDtypeStruct((), jnp.float32), "order": jax.ShapeDtypeStruct((3,), jnp.int32)}
-    lifted = wm.host_function(lambda xs, *, by: {"sum": float(xs[0].sum() * by), "order": xs[1].argsort()}, result)
+    lifted = wm.host_function(
+        lambda xs, *, by: {"sum": float(xs[0].sum() * by), "order": xs[1].argsort()}, result
+    )
     x = random(4, 3)
     found = jax.jit(jax.vmap(lambda x: lifted([x, -x], by=2.0)))(x)
     np.testing.assert_allclose(found["sum"], 2 * x.sum(axis=1), rtol=1e-6)
@@ -93,7 +101,11 @@ def test_own_thread_serves_every_caller_and_ends_on_close(lift):
         return x
 
     lifted = lift(note, own_thread=True)
-    wm.simulate(lambda: numpyro.deterministic("y", lifted(numpyro.sample("x", dist.Normal().expand([3])))), KEYS, chunk=2)
+    wm.simulate(
+        lambda: numpyro.deterministic("y", lifted(numpyro.sample("x", dist.Normal().expand([3])))),
+        KEYS,
+        chunk=2,
+    )
     lifted(jnp.ones(3))
     assert threads == {lifted.on_thread(threading.current_thread)} != {threading.current_thread()}
     lifted.close()

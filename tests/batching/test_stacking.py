@@ -7,7 +7,11 @@ import worldmodel as wm
 
 
 def test_unstack_gives_views_and_stack_undoes_it():
-    tree = {"a": jnp.arange(12.0).reshape(4, 3), "b": (np.arange(4, dtype=np.int64), None), "c": jnp.ones(4, bool)}
+    tree = {
+        "a": jnp.arange(12.0).reshape(4, 3),
+        "b": (np.arange(4, dtype=np.int64), None),
+        "c": jnp.ones(4, bool),
+    }
     items = wm.unstack(tree)
     assert [item["b"] for item in items] == [(i, None) for i in range(4)]
     assert type(items[2]["a"]) is np.ndarray
@@ -25,7 +29,10 @@ def test_keys_and_traced_arrays_survive():
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda: wm.unstack({"a": np.zeros(3), "b": np.zeros(4)}), r"tree\['a'\] has 3 samples but tree\['b'\] has 4"),
+        (
+            lambda: wm.unstack({"a": np.zeros(3), "b": np.zeros(4)}),
+            r"tree\['a'\] has 3 samples but tree\['b'\] has 4",
+        ),
         (lambda: wm.unstack({"a": np.zeros(3), "b": 1.0}), r"tree\['b'\], which has no batch axis"),
         (lambda: wm.unstack({}), "no arrays"),
         (lambda: wm.stack([]), "empty list"),

@@ -41,7 +41,9 @@ def test_each_step_draws_fresh_noise_and_keys_repeat():
 def test_plain_vmap_and_a_longer_loop_give_the_same_draws():
     keys = jax.random.split(KEY, 4)
     simulated = wm.simulate(chain, keys)["x"]
-    np.testing.assert_allclose(jax.vmap(lambda key: handlers.seed(chain, key)())(keys), simulated[:, -1], atol=1e-6)
+    np.testing.assert_allclose(
+        jax.vmap(lambda key: handlers.seed(chain, key)())(keys), simulated[:, -1], atol=1e-6
+    )
     np.testing.assert_allclose(wm.simulate(chain, keys, args=(12,))["x"][:, :10], simulated, atol=1e-6)
 
 
@@ -80,7 +82,9 @@ def test_plates_and_scales_inside_a_step_and_replay_around_it():
     drawn = sites(model)
     density, replayed = log_density(handlers.replay(model, drawn), (), {}, {})
     np.testing.assert_array_equal(replayed["x"]["value"], drawn["x"]["value"])
-    assert density == pytest.approx(2 * stats.norm(np.arange(4)[:, None]).logpdf(drawn["x"]["value"]).sum(), rel=1e-5)
+    assert density == pytest.approx(
+        2 * stats.norm(np.arange(4)[:, None]).logpdf(drawn["x"]["value"]).sum(), rel=1e-5
+    )
     assert drawn["x"]["fn"].sample(KEY, (5,)).shape == (5, 4, 3)
 
 
@@ -92,16 +96,21 @@ def counts(seen=None):
     wm.rollout(step, None, 3)
 
 
+@jax.numpy_rank_promotion("allow")  # the guide needs it
 def test_numpyros_own_samplers_find_a_conjugate_posterior():
     seen = jnp.array([0, 3, 8])
     exact = (2 + np.asarray(seen)) / 2
     mcmc = MCMC(NUTS(counts), num_warmup=300, num_samples=1500, progress_bar=False)
     mcmc.run(KEY, seen)
     np.testing.assert_allclose(mcmc.get_samples()["rate"].mean(axis=0), exact, rtol=0.08)
-    np.testing.assert_allclose(Predictive(counts, mcmc.get_samples())(KEY)["count"].mean(axis=0), exact, rtol=0.12)
+    np.testing.assert_allclose(
+        Predictive(counts, mcmc.get_samples())(KEY)["count"].mean(axis=0), exact, rtol=0.12
+    )
 
     guide = AutoNormal(counts)
-    fit = SVI(counts, guide, numpyro.optim.Adam(0.01), Trace_ELBO(16)).run(KEY, 1000, seen, progress_bar=False)
+    fit = SVI(counts, guide, numpyro.optim.Adam(0.01), Trace_ELBO(16)).run(
+        KEY, 1000, seen, progress_bar=False
+    )
     draws = guide.sample_posterior(KEY, fit.params, sample_shape=(4000,))
     np.testing.assert_allclose(draws["rate"].mean(axis=0), exact, rtol=0.1)
 

@@ -75,8 +75,12 @@ def _read_parts(path: Path) -> tuple[list[trimesh.Trimesh], list[str]]:
         cause = f"it needs {side_files.missing[0]!r}, which is missing" if side_files.missing else repr(error)
         raise ValueError(f"{path} cannot be read as {kind.upper()}: {cause}") from error
 
-    placed = [(scene.geometry[name], matrix) for matrix, name in map(scene.graph.get, scene.graph.nodes_geometry)]
-    placed = [(part, matrix) for part, matrix in placed if isinstance(part, trimesh.Trimesh) and len(part.faces)]
+    placed = [
+        (scene.geometry[name], matrix) for matrix, name in map(scene.graph.get, scene.graph.nodes_geometry)
+    ]
+    placed = [
+        (part, matrix) for part, matrix in placed if isinstance(part, trimesh.Trimesh) and len(part.faces)
+    ]
     triangles = sum(len(part.faces) for part, _ in placed)
     if not 0 < triangles <= MAX_TRIANGLES:
         raise ValueError(f"{path} holds {triangles:,} triangles, but a mesh needs 1 to {MAX_TRIANGLES:,}")
@@ -108,7 +112,9 @@ class _SideFiles(trimesh.resolvers.FilePathResolver):
     def get(self, name: str) -> bytes:
         # Files made on Windows have backslashes, full paths and any letter case.
         written = PureWindowsPath(unquote(name.strip()))
-        alike = [file.name for file in Path(self.parent).iterdir() if file.name.lower() == written.name.lower()]
+        alike = [
+            file.name for file in Path(self.parent).iterdir() if file.name.lower() == written.name.lower()
+        ]
         for candidate in (name, written.as_posix(), *alike):
             try:
                 content = super().get(candidate)

@@ -64,7 +64,9 @@ def show(folder: Path, /, *, out: Path | None = None) -> None:
 
     episodes = store.open(folder)
     manifest, first = episodes.manifest, episodes[0]
-    print(f"{len(episodes):,} episodes of {manifest['config'].get('episode')}, seed {manifest['seed']}. Each holds:")
+    print(
+        f"{len(episodes):,} episodes of {manifest['config'].get('episode')}, seed {manifest['seed']}. Each holds:"
+    )
     for name, value in first.items():
         print(f"  {name:<14} {_describe(value)}")
     pictures = draw_pictures(episodes, out or folder)

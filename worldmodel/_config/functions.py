@@ -26,7 +26,9 @@ def import_named(reference: str, folder: Path) -> Any:
         _search(folder)
         module = importlib.import_module(where)
     if not callable(found := getattr(module, name, None)):
-        own = [key for key, value in vars(module).items() if getattr(value, "__module__", "") == module.__name__]
+        own = [
+            key for key, value in vars(module).items() if getattr(value, "__module__", "") == module.__name__
+        ]
         raise ValueError(f"{where} has no function {name!r}. {checks.choices(name, own) if own else ''}")
     return found
 

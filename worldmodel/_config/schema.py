@@ -27,8 +27,14 @@ class Section(BaseModel):
         if isinstance(data, dict) and cls.model_config["extra"] == "forbid":
             for key in data:
                 if key not in cls.model_fields:
-                    hint = checks.choices(key, cls.model_fields) if cls.model_fields else "None is expected here."
-                    raise PydanticCustomError("unknown_key", "unknown key. {hint}", {"key": key, "hint": hint})
+                    hint = (
+                        checks.choices(key, cls.model_fields)
+                        if cls.model_fields
+                        else "None is expected here."
+                    )
+                    raise PydanticCustomError(
+                        "unknown_key", "unknown key. {hint}", {"key": key, "hint": hint}
+                    )
         return {} if data is None else data
 
 

@@ -71,11 +71,15 @@ class Source:
         for depth, name in enumerate(place[:-1], start=1):
             if section.get(name) is None:
                 if section and place[:depth] == ("bodies", name) and place[-1] != "shape":
-                    raise ValueError(f"--set {key}: there is no body {name!r}. {checks.choices(name, section)}")
+                    raise ValueError(
+                        f"--set {key}: there is no body {name!r}. {checks.choices(name, section)}"
+                    )
                 section[name] = {}
             section = section[name]
             if not isinstance(section, dict):
-                raise ValueError(f"--set {key}: {'.'.join(place[:depth])} has no keys, so set all of it at once")
+                raise ValueError(
+                    f"--set {key}: {'.'.join(place[:depth])} has no keys, so set all of it at once"
+                )
         section[place[-1]] = value
         self._overridden.append(place)
 
@@ -85,7 +89,9 @@ class Source:
     def _name(self, place: Place) -> str:
         key = ".".join(map(str, place))
         known = next(place[:size] for size in range(len(place), -1, -1) if place[:size] in self._lines)
-        if self._is_overridden(place) or (known != place and any(k[: len(place)] == place for k in self._overridden)):
+        if self._is_overridden(place) or (
+            known != place and any(k[: len(place)] == place for k in self._overridden)
+        ):
             return f"--set {key}"
         return f"{self.file}, line {self._lines[known]}: {key}"
 
@@ -98,7 +104,9 @@ def _find(name: str) -> Path:
     folder = package / "configs" if (package / "configs").is_dir() else package.parent / "configs"
     bundled = {file.stem: file for file in sorted(folder.glob("*.yaml"))}
     if name not in bundled:
-        raise FileNotFoundError(f"{name} is neither a file nor a bundled config. {checks.choices(name, bundled)}")
+        raise FileNotFoundError(
+            f"{name} is neither a file nor a bundled config. {checks.choices(name, bundled)}"
+        )
     return bundled[name]
 
 
@@ -118,7 +126,10 @@ def _explain(error: dict[str, Any], data: Any) -> tuple[Place, str]:
             return (*place, "shape"), "this key is required"
         case "union_tag_invalid":
             valid = context["expected_tags"].replace("'", "").split(", ")
-            return (*place, "shape"), f"unknown shape {context['tag']!r}. {checks.choices(context['tag'], valid)}"
+            return (
+                *place,
+                "shape",
+            ), f"unknown shape {context['tag']!r}. {checks.choices(context['tag'], valid)}"
         case "model_type" | "model_attributes_type" | "dict_type":
             return place, f"should hold keys and values, not {data!r:.80}"
     return place, f"{error['msg'].removeprefix('Input ')}, but it is {data!r:.80}"

@@ -38,7 +38,9 @@ def parse(content: bytes) -> tuple[Any, dict[Place, int]]:
         raise YamlError(line, "this is not UTF-8 text: save the file with that encoding") from None
     except yaml.MarkedYAMLError as error:
         tab = "'\\t'" in str(error.problem)
-        problem = "YAML does not allow a tab here: use spaces" if tab else f"{error.context or ''} {error.problem}"
+        problem = (
+            "YAML does not allow a tab here: use spaces" if tab else f"{error.context or ''} {error.problem}"
+        )
         raise YamlError(error.problem_mark.line + 1 if error.problem_mark else 1, problem.strip()) from None
     builder = _Builder()
     return None if root is None else builder.build(root, ()), builder.lines
@@ -52,7 +54,9 @@ class _Composer(yaml.BaseLoader):
     def compose_node(self, parent: Any, index: Any) -> Any:
         event = self.peek_event()
         if getattr(event, "tag", None):
-            raise YamlError(event.start_mark.line + 1, f"a config holds plain values, not tags such as {event.tag}")
+            raise YamlError(
+                event.start_mark.line + 1, f"a config holds plain values, not tags such as {event.tag}"
+            )
         if self.depth > MAX_DEPTH:
             raise YamlError(event.start_mark.line + 1, f"a config may nest at most {MAX_DEPTH} deep")
         self.depth += 1
@@ -71,7 +75,10 @@ class _Builder:
         self.lines.setdefault(place, line)
         self._values += 1
         if self._values > MAX_VALUES or depth > MAX_DEPTH:
-            raise YamlError(line, f"with its aliases written out, the config passes {MAX_VALUES:,} values or {MAX_DEPTH} levels")
+            raise YamlError(
+                line,
+                f"with its aliases written out, the config passes {MAX_VALUES:,} values or {MAX_DEPTH} levels",
+            )
         if isinstance(node, yaml.SequenceNode):
             return [self.build(item, (*place, index), depth + 1) for index, item in enumerate(node.value)]
         if isinstance(node, yaml.MappingNode):
@@ -91,7 +98,9 @@ class _Builder:
                         raise YamlError(line, "<< merges mappings only")
                     merged = self.build(base, place, depth) | merged
             elif key.value in own:
-                raise YamlError(line, f"{key.value!r} is given twice, first on line {self.lines[*place, key.value]}")
+                raise YamlError(
+                    line, f"{key.value!r} is given twice, first on line {self.lines[*place, key.value]}"
+                )
             else:
                 self.lines[*place, key.value] = line
                 own[key.value] = self.build(value, (*place, key.value), depth)

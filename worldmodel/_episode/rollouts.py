@@ -17,7 +17,15 @@ from .._scene import Scene
 MAX_STEPS = 1_000_000
 
 # These have a time axis in every record. The other fields have one only where they can change.
-MOTION = ("pose", "velocity", "angular_velocity", "touched", "touched_floor", "joint_position", "joint_velocity")
+MOTION = (
+    "pose",
+    "velocity",
+    "angular_velocity",
+    "touched",
+    "touched_floor",
+    "joint_position",
+    "joint_velocity",
+)
 FIELDS = tuple(field.name for field in fields(Scene) if field.name not in ("solver", "names"))
 
 Carry = TypeVar("Carry")
@@ -44,7 +52,9 @@ def rollout(step: Callable[[Carry, Array], Carry], scene: Carry, steps: int) -> 
             following = step(carry, t)
         _check_same_form(carry, following)
         if len(scenes.spans) > 1 or any(span.stacked != () for span in scenes.spans):
-            raise ValueError("a step can record only one scene: it has two calls of record, or a rollout of its own")
+            raise ValueError(
+                "a step can record only one scene: it has two calls of record, or a rollout of its own"
+            )
         row = scenes.spans[0].scene if scenes.spans else first_scene(carry)
         return following, None if row is None else row.replace(solver=None)
 
@@ -63,7 +73,9 @@ def record(scene: Scene) -> None:
     each call adds a row.
     """
     if not isinstance(scene, Scene):
-        raise TypeError(f"record takes a Scene, not {type(scene).__name__}: use numpyro.deterministic for others")
+        raise TypeError(
+            f"record takes a Scene, not {type(scene).__name__}: use numpyro.deterministic for others"
+        )
     _send(Span(scene.replace(solver=None), 1, ()))
 
 
@@ -97,15 +109,20 @@ class Scenes(Messenger):
             return None
         first = self.spans[0].scene
         if others := {span.scene.names for span in self.spans} - {first.names}:
-            raise ValueError(f"an episode records scenes of one world, not both {first.names} and {others.pop()}")
+            raise ValueError(
+                f"an episode records scenes of one world, not both {first.names} and {others.pop()}"
+            )
 
         def constant(name: str) -> bool:
             return name not in MOTION and all(
-                name not in span.stacked and getattr(span.scene, name) is getattr(first, name) for span in self.spans
+                name not in span.stacked and getattr(span.scene, name) is getattr(first, name)
+                for span in self.spans
             )
 
         changing = [name for name in FIELDS if not constant(name)]
-        return first.replace(**{name: jnp.concatenate([span.rows(name) for span in self.spans]) for name in changing})
+        return first.replace(
+            **{name: jnp.concatenate([span.rows(name) for span in self.spans]) for name in changing}
+        )
 
 
 def first_scene(tree: Any) -> Scene | None:
@@ -124,9 +141,13 @@ def _check_same_form(given: Any, returned: Any) -> None:
             f"step was given {_outline(given)} but returned {_outline(returned)}. It must return the next carry, "
             "in the same form, and nothing else. Record other values with numpyro.deterministic."
         )
-    for (path, before), after in zip(jax.tree.leaves_with_path(given), jax.tree.leaves(returned), strict=True):
+    for (path, before), after in zip(
+        jax.tree.leaves_with_path(given), jax.tree.leaves(returned), strict=True
+    ):
         if jnp.shape(before) != jnp.shape(after):
-            raise TypeError(f"step changed the shape of carry{keystr(path)} from {jnp.shape(before)} to {jnp.shape(after)}")
+            raise TypeError(
+                f"step changed the shape of carry{keystr(path)} from {jnp.shape(before)} to {jnp.shape(after)}"
+            )
 
 
 def _outline(tree: Any) -> str:

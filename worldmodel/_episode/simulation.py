@@ -52,7 +52,9 @@ def simulate(
 def batched_episode(episode: Callable[..., Any], args: Sequence[Any]) -> tuple[ChunkedMap, list[Any]]:
     """The episode as a map from keys' data to records, and the arrays that all episodes share."""
     if not callable(episode):
-        raise TypeError(f"episode must be a function, not {type(episode).__name__}: pass it without calling it")
+        raise TypeError(
+            f"episode must be a function, not {type(episode).__name__}: pass it without calling it"
+        )
     if not isinstance(args, tuple | list):
         raise TypeError(f"args must be a tuple, as in args=(params,), not {type(args).__name__}")
     leaves, tree = jax.tree.flatten(tuple(args))
@@ -64,7 +66,9 @@ def batched_episode(episode: Callable[..., Any], args: Sequence[Any]) -> tuple[C
 def _program(episode: "_Constant", tree: PyTreeDef, constants: tuple["_Constant | None", ...]) -> ChunkedMap:
     def run(key: Array, arrays: list[Array]) -> dict[str, Any]:
         remaining = iter(arrays)
-        args = tree.unflatten([next(remaining) if constant is None else constant.value for constant in constants])
+        args = tree.unflatten(
+            [next(remaining) if constant is None else constant.value for constant in constants]
+        )
         with handlers.block(), (found := Sites()), (scenes := Scenes()), handlers.seed(rng_seed=key):
             returned = episode.value(*args)
         return _record(found.sites, scenes.joined() or first_scene(returned))

@@ -38,7 +38,9 @@ def draw_pictures(episodes: Episodes, folder: Path) -> list[Path]:
     config = Config.model_validate(episodes.manifest["config"])
     camera = config.camera.build()
     replays = _replays(records, config, camera)
-    videos = [[*replay, *_stored_videos(record, camera)] for replay, record in zip(replays, records, strict=True)]
+    videos = [
+        [*replay, *_stored_videos(record, camera)] for replay, record in zip(replays, records, strict=True)
+    ]
     if not videos[0]:
         return []
 
@@ -52,7 +54,9 @@ def draw_pictures(episodes: Episodes, folder: Path) -> list[Path]:
     _grid([view(e, step) for e in range(len(records)) for step in moments], len(moments)).save(folder / SHEET)
 
     stride = math.ceil(steps / MAX_FRAMES)
-    first, *rest = (_grid([view(e, step) for e in range(len(records))], 3) for step in range(0, steps, stride))
+    first, *rest = (
+        _grid([view(e, step) for e in range(len(records))], 3) for step in range(0, steps, stride)
+    )
     milliseconds = max(20, 1000 * stride * config.world.dt)  # browsers slow down anything quicker
     first.save(folder / ANIMATION, save_all=True, append_images=rest, duration=milliseconds, loop=0)
     return [folder / SHEET, folder / ANIMATION]
@@ -67,11 +71,15 @@ def _replays(records: Sequence[dict[str, Any]], config: Config, camera: Camera) 
             world = config.world.build([body.build(name) for name, body in config.bodies.items() if body])
         world.restore(records[0]["scene"], 0)
     except (ValueError, OSError, ImportError) as error:
-        warnings.warn(f"the scenes cannot be drawn again, so only stored images are shown: {error}", stacklevel=2)
+        warnings.warn(
+            f"the scenes cannot be drawn again, so only stored images are shown: {error}", stacklevel=2
+        )
         return [[] for _ in records]
     with renderer(world, _resized(camera, 2 * HEIGHT), channels=("rgb",)) as render:
         draw = jax.jit(lambda scenes, t: render(world.restore(scenes, t)).rgb)
-        return [[np.stack([draw(record["scene"], t) for t in range(_steps(record, world))])] for record in records]
+        return [
+            [np.stack([draw(record["scene"], t) for t in range(_steps(record, world))])] for record in records
+        ]
 
 
 def _steps(record: dict[str, Any], world: World) -> int:
@@ -129,7 +137,9 @@ def _view(videos: Sequence[Video], step: int, caption: str) -> Image.Image:
         column, row = divmod(index, 2)
         small = image.resize((max(1, width // 2), HEIGHT // 2), Image.Resampling.NEAREST)
         view.paste(small, (width + column * small.width, row * small.height))
-    ImageDraw.Draw(view).text((6, 4), caption, fill="white", font_size=13, stroke_width=1.5, stroke_fill="black")
+    ImageDraw.Draw(view).text(
+        (6, 4), caption, fill="white", font_size=13, stroke_width=1.5, stroke_fill="black"
+    )
     return view
 
 

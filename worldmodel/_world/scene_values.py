@@ -77,7 +77,9 @@ def build_scene(bodies: Sequence[Body], given: dict[str, Any], solver: Any, link
     if linkage is None:
         return scene
     rest = {"joint_position": linkage.rest_position, "joint_velocity": np.zeros(linkage.velocities)}
-    joints = {name: checked_array(name, given.get(name, at_rest), at_rest.shape) for name, at_rest in rest.items()}
+    joints = {
+        name: checked_array(name, given.get(name, at_rest), at_rest.shape) for name, at_rest in rest.items()
+    }
     return linkage.place(scene.replace(**joints))
 
 
@@ -92,13 +94,17 @@ def checked_array(name: str, value: Any, shape: tuple[int, ...]) -> jax.Array:
 def _refuse_misfits(given: dict[str, Any], names: tuple[str, ...], linkage: Linkage | None) -> None:
     if linkage is not None:
         if misfits := [name for name in given if name not in linkage.settable]:
-            raise ValueError(f"{misfits[0]} cannot be set for a loaded model: use {', '.join(linkage.settable)}")
+            raise ValueError(
+                f"{misfits[0]} cannot be set for a loaded model: use {', '.join(linkage.settable)}"
+            )
         return
     if misfits := [name for name in given if name.startswith("joint")]:
         raise ValueError(f"{misfits[0]} was given, but a world of free bodies has no joints")
     poses = given.get("pose", {})
     if isinstance(poses, Mapping) and set(poses) < set(names):
-        raise ValueError(f"every body needs a pose, but there is none for {[n for n in names if n not in poses]}")
+        raise ValueError(
+            f"every body needs a pose, but there is none for {[n for n in names if n not in poses]}"
+        )
 
 
 def _per_body(field: str, given: PerBody, default: jax.Array, names: tuple[str, ...]) -> jax.Array:
@@ -106,7 +112,9 @@ def _per_body(field: str, given: PerBody, default: jax.Array, names: tuple[str, 
         return _fitted(field, field, given, default.shape).astype(default.dtype)
     for name, one in given.items():
         if name not in names:
-            raise ValueError(f"{field} names the body {name!r}, which does not exist. {checks.choices(name, names)}")
+            raise ValueError(
+                f"{field} names the body {name!r}, which does not exist. {checks.choices(name, names)}"
+            )
         fitted = _fitted(field, f"{field} of {name!r}", one, default.shape[1:])
         default = default.at[names.index(name)].set(fitted.astype(default.dtype))
     return default
@@ -119,10 +127,14 @@ def _fitted(field: str, label: str, value: Any, shape: tuple[int, ...]) -> jax.A
     if array.shape != shape and (array.ndim or field == "pose"):
         scalar = "" if field == "pose" or not shape else ", one scalar, or a dict by body name"
         raise ValueError(f"{label} has shape {array.shape} but this world needs {shape}{scalar}")
-    if isinstance(array, np.ndarray):  # traced values cannot be checked; a bad one shows as a diverged episode
+    if isinstance(
+        array, np.ndarray
+    ):  # traced values cannot be checked; a bad one shows as a diverged episode
         words, allowed = ALLOWED.get(field, ("", np.isfinite))
         if not np.isfinite(array).all() or not np.all(allowed(array)):
-            raise ValueError(f"{label} must be finite{words and ' and '}{words}, not {array.round(6).tolist()}")
+            raise ValueError(
+                f"{label} must be finite{words and ' and '}{words}, not {array.round(6).tolist()}"
+            )
     return jnp.broadcast_to(array, shape)
 
 

@@ -51,7 +51,9 @@ class World:
             gravity = (0.0, 0.0, -checks.number("gravity", self.gravity))
         else:
             gravity = checks.triple("gravity", self.gravity)
-        physics = self._linkage or free_body_physics(self.physics, bodies, dt=dt, gravity=gravity, floor=self.floor)
+        physics = self._linkage or free_body_physics(
+            self.physics, bodies, dt=dt, gravity=gravity, floor=self.floor
+        )
 
         def changes(scene: Scene, force: jax.Array) -> dict[str, Any]:
             after = physics.step(scene, force)
@@ -70,7 +72,14 @@ class World:
         Each link that has a shape becomes a body. `floor` adds a floor to a model that has none.
         """
         linkage = load_linkage(Path(path), dt=checks.positive("dt", dt), floor=floor)
-        return cls(linkage.bodies, dt=dt, floor=linkage.floor, physics="mjx", gravity=linkage.gravity, _linkage=linkage)
+        return cls(
+            linkage.bodies,
+            dt=dt,
+            floor=linkage.floor,
+            physics="mjx",
+            gravity=linkage.gravity,
+            _linkage=linkage,
+        )
 
     @property
     def names(self) -> tuple[str, ...]:

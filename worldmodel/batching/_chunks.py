@@ -36,7 +36,9 @@ class ChunkedMap:
         """The results for all samples, stacked in NumPy arrays."""
         total = _length(samples)
         chunk = self.chunk_size(samples, shared, total) if chunk is None else checks.count("chunk", chunk)
-        results = jax.tree.map(lambda leaf: np.empty((total, *leaf.shape), leaf.dtype), self.result(samples, shared))
+        results = jax.tree.map(
+            lambda leaf: np.empty((total, *leaf.shape), leaf.dtype), self.result(samples, shared)
+        )
         starts, data = range(0, total, chunk), to_data(samples)
         pieces = (jax.tree.map(itemgetter(slice(start, start + chunk)), data) for start in starts)
         for start, found in zip(starts, self.stream(samples, pieces, shared, chunk), strict=True):
@@ -104,7 +106,9 @@ class ChunkedMap:
             split = (jax.P("batch"), jax.P())
             if mesh.size > 1:
                 batch = jax.shard_map(batch, mesh=mesh, in_specs=split, out_specs=split[0], check_vma=False)
-            data = jax.tree.map(lambda leaf: jax.eval_shape(jax.random.key_data, leaf) if _is_key(leaf) else leaf, samples)
+            data = jax.tree.map(
+                lambda leaf: jax.eval_shape(jax.random.key_data, leaf) if _is_key(leaf) else leaf, samples
+            )
             shardings = tuple(NamedSharding(mesh, spec) for spec in split)
             self._programs[signature] = jax.jit(batch, in_shardings=shardings).lower(data, shared).compile()
         return self._programs[signature]
@@ -112,7 +116,9 @@ class ChunkedMap:
 
 def to_data(samples: Any) -> Any:
     """Samples in NumPy, which slices them without compiling anything. Keys become their raw data."""
-    return jax.tree.map(lambda leaf: np.asarray(jax.random.key_data(leaf) if _is_key(leaf) else leaf), samples)
+    return jax.tree.map(
+        lambda leaf: np.asarray(jax.random.key_data(leaf) if _is_key(leaf) else leaf), samples
+    )
 
 
 def _length(samples: Any) -> int:
@@ -132,7 +138,9 @@ def _workers(devices: list[Any]) -> int:
 
 
 def _shaped(samples: Any, batch: tuple[int, ...]) -> Any:
-    return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(batch + leaf.shape[1:], jax.typeof(leaf).dtype), samples)
+    return jax.tree.map(
+        lambda leaf: jax.ShapeDtypeStruct(batch + leaf.shape[1:], jax.typeof(leaf).dtype), samples
+    )
 
 
 def _like(array: Any) -> jax.ShapeDtypeStruct:

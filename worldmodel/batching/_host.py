@@ -16,7 +16,12 @@ from ._host_call import Arrays, Call, host_call
 
 
 def host_function(
-    fn: Callable[..., Any], result: Any, *, batched: bool = False, in_place: bool = False, own_thread: bool = False
+    fn: Callable[..., Any],
+    result: Any,
+    *,
+    batched: bool = False,
+    in_place: bool = False,
+    own_thread: bool = False,
 ) -> "HostFunction":
     """Turn a NumPy function into one that works under `jit`, `vmap`, `scan` and `shard_map`.
 
@@ -37,7 +42,9 @@ def host_function(
 class HostFunction:
     """A NumPy function that can be called with JAX arrays. `host_function` makes one."""
 
-    def __init__(self, fn: Callable[..., Any], result: Any, *, batched: bool, in_place: bool, own_thread: bool) -> None:
+    def __init__(
+        self, fn: Callable[..., Any], result: Any, *, batched: bool, in_place: bool, own_thread: bool
+    ) -> None:
         if not callable(fn):
             raise TypeError(f"host_function needs a function, not {fn!r}")
         leaves, self._result_tree = jax.tree.flatten_with_path(result)
@@ -97,7 +104,9 @@ class HostFunction:
         args, kwargs = tree.unflatten(arrays)
         if self._in_place:
             if self._fn(*args, **kwargs, out=self._result_tree.unflatten(out)) is not None:
-                raise TypeError(f"{self._name} returned a value, but with in_place=True it must only fill `out`")
+                raise TypeError(
+                    f"{self._name} returned a value, but with in_place=True it must only fill `out`"
+                )
             return out
         returned = self._fn(*args, **kwargs)
         try:

@@ -62,7 +62,9 @@ def _result_types(*operands: Any, call: Call, batch: tuple[int, ...]) -> list[An
     spec = [next(filter(None, (o.sharding.spec[axis] for o in operands)), None) for axis in range(len(batch))]
     varying = frozenset().union(*(operand.manual_axis_type.varying for operand in operands))
     placement = {
-        "sharding": jax.NamedSharding(meshes[0] if meshes else jax.sharding.get_abstract_mesh(), jax.P(*spec)),
+        "sharding": jax.NamedSharding(
+            meshes[0] if meshes else jax.sharding.get_abstract_mesh(), jax.P(*spec)
+        ),
         "manual_axis_type": jax.sharding.ManualAxisType(varying=varying),
     }
     return [core.ShapedArray(batch + r.shape, r.dtype, **placement) for r in call.results]

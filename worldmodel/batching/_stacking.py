@@ -40,7 +40,9 @@ def stack(trees: Iterable[Any]) -> Any:
     for index, tree in enumerate(trees):
         row, found = jax.tree.flatten(tree)
         if found != structure:
-            raise ValueError(f"cannot stack: item 0 has the structure {structure} but item {index} has {found}")
+            raise ValueError(
+                f"cannot stack: item 0 has the structure {structure} but item {index} has {found}"
+            )
         rows.append(row)
     columns = zip(leaves, zip(*rows, strict=True), strict=True)
     return structure.unflatten([_stack_leaves(keystr(path), column) for (path, _), column in columns])

@@ -25,7 +25,9 @@ def check_storable(tree: Any, path: str = "record") -> None:
             check_storable(value, f"{path}[{index}]")
     elif tree is not None and getattr(getattr(tree, "dtype", None), "kind", "?") not in "biufc":
         found = getattr(tree, "dtype", type(tree).__name__)
-        raise ValueError(f"{path} is a {found}, but only arrays of numbers, in dicts, lists and tuples, can be stored")
+        raise ValueError(
+            f"{path} is a {found}, but only arrays of numbers, in dicts, lists and tuples, can be stored"
+        )
 
 
 def create(group: h5py.Group, tree: Any, rows: int) -> Any:
@@ -47,7 +49,11 @@ def read(node: h5py.Group | h5py.Dataset, leaf: Callable[[h5py.Dataset], Any]) -
     kind = node.attrs.get("kind", "dict")
     if kind == "dict":
         return {_unescape(name): read(child, leaf) for name, child in node.items()}
-    return None if kind == "none" else _SEQUENCES[kind](read(node[str(index)], leaf) for index in range(len(node)))
+    return (
+        None
+        if kind == "none"
+        else _SEQUENCES[kind](read(node[str(index)], leaf) for index in range(len(node)))
+    )
 
 
 def _create_node(group: h5py.Group, name: str, tree: Any, rows: int) -> Any:

@@ -53,7 +53,9 @@ class Manifest:
         for field in fields(cls):
             value = data.get(field.name)
             least = 0 if field.name == "seed" else 1
-            if not (isinstance(value, int) and value >= least if field.type is int else isinstance(value, dict)):
+            if not (
+                isinstance(value, int) and value >= least if field.type is int else isinstance(value, dict)
+            ):
                 raise ValueError(f"{path} is damaged: {field.name} is {value!r}")
         return cls(**{field.name: data[field.name] for field in fields(cls)})
 
@@ -66,4 +68,6 @@ def check_version(version: Any, path: Path) -> None:
     if version is None:
         raise ValueError(f"{path} has no format version, so worldmodel did not write it")
     if version != FORMAT_VERSION:
-        raise ValueError(f"{path} has format version {version}, but this worldmodel reads {FORMAT_VERSION}: upgrade it")
+        raise ValueError(
+            f"{path} has format version {version}, but this worldmodel reads {FORMAT_VERSION}: upgrade it"
+        )

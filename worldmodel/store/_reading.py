@@ -54,10 +54,14 @@ class Episodes(Sequence[dict[str, Any]]):
     def _shard(self, shard: int) -> Iterator[h5py.File]:
         path = shard_path(self._folder, shard)
         if not path.exists():
-            raise FileNotFoundError(f"{path} has not been written: run the same simulate command again to finish it")
+            raise FileNotFoundError(
+                f"{path} has not been written: run the same simulate command again to finish it"
+            )
         try:
             with h5py.File(path, "r", locking=False) as file:
                 check_version(file.attrs.get("format_version"), path)
                 yield file
         except (OSError, KeyError, IndexError, RuntimeError) as error:
-            raise ValueError(f"{path} is damaged ({error}): delete it, and run the same simulate command again") from None
+            raise ValueError(
+                f"{path} is damaged ({error}): delete it, and run the same simulate command again"
+            ) from None

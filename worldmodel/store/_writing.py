@@ -22,19 +22,30 @@ def check_folder(folder: Path, request: dict[str, Any], *, overwrite: bool) -> N
     if folder.exists() and not folder.is_dir():
         raise FileExistsError(f"{folder} is a file, but --out names a folder")
     if not (folder / MANIFEST).exists():
-        if any(not file.name.endswith(UNFINISHED) for file in folder.glob("*")) and not (folder / MANIFEST).exists():
-            raise FileExistsError(f"{folder} holds other files and is not a run: choose a new or empty folder")
+        if (
+            any(not file.name.endswith(UNFINISHED) for file in folder.glob("*"))
+            and not (folder / MANIFEST).exists()
+        ):
+            raise FileExistsError(
+                f"{folder} holds other files and is not a run: choose a new or empty folder"
+            )
         return
     stored = Manifest.read(folder).to_json()
     if not overwrite and (change := _first_difference({key: stored[key] for key in request}, request)):
-        raise FileExistsError(f"{folder} holds a different run ({change}): choose another folder, or give --overwrite")
+        raise FileExistsError(
+            f"{folder} holds a different run ({change}): choose another folder, or give --overwrite"
+        )
 
 
 def start(folder: Path, manifest: Manifest, *, overwrite: bool) -> Manifest:
     """Write the manifest unless the folder has one, and return the one that holds."""
     folder.mkdir(parents=True, exist_ok=True)
     if overwrite:
-        for file in [*folder.glob(SHARD_PATTERN), *folder.glob(SHARD_PATTERN + UNFINISHED), folder / MANIFEST]:
+        for file in [
+            *folder.glob(SHARD_PATTERN),
+            *folder.glob(SHARD_PATTERN + UNFINISHED),
+            folder / MANIFEST,
+        ]:
             file.unlink(missing_ok=True)
     with _locked(folder / (MANIFEST + UNFINISHED), wait=True) as unfinished:
         if not (folder / MANIFEST).exists():
@@ -101,4 +112,6 @@ def _first_difference(stored: Any, wanted: Any, place: str = "") -> str | None:
         if change := _first_difference(stored.get(key), wanted.get(key), f"{place}.{key}".lstrip(".")):
             return change
     # Bodies are numbered in their order.
-    return f"{place} are in another order" if place.endswith("bodies") and list(stored) != list(wanted) else None
+    return (
+        f"{place} are in another order" if place.endswith("bodies") and list(stored) != list(wanted) else None
+    )

@@ -110,7 +110,9 @@ def _check_fit(name: str, bodies: Sequence[Body]) -> None:
         raise ValueError(f"physics={name!r} needs at least one body that is not fixed")
     for body in bodies:
         if body.rolling_friction:
-            raise ValueError(f"body {body.name!r} has rolling_friction, which only physics='impulse' supports")
+            raise ValueError(
+                f"body {body.name!r} has rolling_friction, which only physics='impulse' supports"
+            )
     fault = KNOWN_FAULTS.get(name)
     if name == "spring" and sum(not isinstance(body.shape, Sphere) for body in bodies) > 1:
         fault = "often gains energy, or explodes, when two bodies that are not spheres collide"

@@ -12,7 +12,16 @@ from mujoco import mjx
 from ... import pose
 from ..._scene import Scene
 from .links import link_bodies
-from .mjx_steps import Motion, brax_settings, brax_system, mjx_substep, substeps, touch_fields, touches, without_deadlock
+from .mjx_steps import (
+    Motion,
+    brax_settings,
+    brax_system,
+    mjx_substep,
+    substeps,
+    touch_fields,
+    touches,
+    without_deadlock,
+)
 from .model_files import floor_geoms, read_model
 
 
@@ -73,7 +82,9 @@ class MjxLinkage:
         # A link's geoms can differ in friction. They keep their own until the link is given another.
         changed = scene.friction != np.array([body.friction for body in self.bodies], scene.friction.dtype)
         friction = jnp.where(
-            jnp.append(changed, False)[self._owners], jnp.append(scene.friction, 0)[self._owners], system.geom_friction[:, 0]
+            jnp.append(changed, False)[self._owners],
+            jnp.append(scene.friction, 0)[self._owners],
+            system.geom_friction[:, 0],
         )
         return system.replace(
             body_mass=system.body_mass.at[self._links].set(scene.mass),

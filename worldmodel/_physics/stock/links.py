@@ -25,13 +25,17 @@ def link_bodies(model: mujoco.MjModel) -> dict[int, Body]:
         shown = [geom for geom in surfaces if model.geom_group[geom] < HIDDEN_GROUP and _rgba(model, geom)[3]]
         drawn = shown or list(surfaces)
         whole = trimesh.util.concatenate([surfaces[geom] for geom in drawn])
-        colors = np.concatenate([np.tile(_rgba(model, geom)[:3], (len(surfaces[geom].vertices), 1)) for geom in drawn])
+        colors = np.concatenate(
+            [np.tile(_rgba(model, geom)[:3], (len(surfaces[geom].vertices), 1)) for geom in drawn]
+        )
         closed = bool((model.geom_type[drawn] != Geom.mjGEOM_MESH).all())
         mesh = Mesh(whole.vertices.astype(np.float32), whole.faces.astype(np.int32), closed, colors)
 
         mass = max(float(model.body_mass[link]), NO_MASS)
         moments = np.maximum(model.body_inertia[link] / mass, NO_MASS)
-        solid = Solid(abs(whole.volume), tuple(moments), tuple(model.body_ipos[link]), tuple(model.body_iquat[link]))
+        solid = Solid(
+            abs(whole.volume), tuple(moments), tuple(model.body_ipos[link]), tuple(model.body_iquat[link])
+        )
         friction, fixed = model.geom_friction[geoms, 0].max(), bool(model.body_weldid[link] == 0)
         name = model.body(link).name or f"link {link}"
         bodies[link] = Body(name, mesh, solid, (), mass=mass, friction=friction, fixed=fixed)

@@ -33,7 +33,10 @@ class Motion(NamedTuple):
 @contextmanager
 def brax_settings() -> Iterator[None]:
     """Trace brax under the settings that it needs, without its notices to its own maintainers."""
-    with warnings.catch_warnings(action="ignore", category=DeprecationWarning), jax.numpy_rank_promotion("allow"):
+    with (
+        warnings.catch_warnings(action="ignore", category=DeprecationWarning),
+        jax.numpy_rank_promotion("allow"),
+    ):
         warnings.filterwarnings("ignore", "Brax System, piplines and environments")
         yield
 

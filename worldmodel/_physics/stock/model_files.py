@@ -32,7 +32,9 @@ def read_model(path: Path, *, floor: bool) -> mujoco.MjModel:
         if floor and not floor_geoms(model).any():
             # MuJoCo takes the higher friction, so with none of its own this floor leaves it to each link.
             bits = {"contype": ALL_BITS, "conaffinity": ALL_BITS}
-            spec.worldbody.add_geom(type=Geom.mjGEOM_PLANE, size=[0, 0, 1], friction=[0, 0, 0], condim=1, **bits)
+            spec.worldbody.add_geom(
+                type=Geom.mjGEOM_PLANE, size=[0, 0, 1], friction=[0, 0, 0], condim=1, **bits
+            )
         return spec.compile()
     except (ElementTree.ParseError, ValueError) as error:
         raise ValueError(f"{path} cannot be loaded: {error}") from None
@@ -90,7 +92,9 @@ def _find_mesh(name: str, urdf: Path) -> Path:
     if not name.startswith("package://"):
         return folder / name.removeprefix("file://")
     relative = name.removeprefix("package://")
-    tries = [base / tail for base in (folder, *folder.parents) for tail in (relative.partition("/")[2], relative)]
+    tries = [
+        base / tail for base in (folder, *folder.parents) for tail in (relative.partition("/")[2], relative)
+    ]
     return next((file for file in tries if file.is_file()), folder / relative)
 
 

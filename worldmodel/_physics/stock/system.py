@@ -60,12 +60,16 @@ class FreeBodySystem:
 
     def with_values(self, scene: Scene, poses: Float[Array, "bodies 7"]) -> System:
         """The system with the scene's sizes and physical values, and its fixed bodies at `poses`."""
-        return self.system.tree_replace(self._geoms(scene, poses) | self._masses(scene) | self._contacts(scene))
+        return self.system.tree_replace(
+            self._geoms(scene, poses) | self._masses(scene) | self._contacts(scene)
+        )
 
     def _geoms(self, scene: Scene, poses: Array) -> dict[str, object]:
         model, scale = self._model, scene.scale[self.owner][:, None]
         on_link = (model.geom_bodyid > 0)[:, None]
-        parent = jnp.where(on_link, pose.inverse(self.mass_frames(scene.scale))[self.owner], poses[self.owner])
+        parent = jnp.where(
+            on_link, pose.inverse(self.mass_frames(scene.scale))[self.owner], poses[self.owner]
+        )
         placed = pose.compose(parent, pose.make(model.geom_pos * scale, model.geom_quat))
         placed = jnp.where(self.is_floor[:, None], pose.make()[None], placed)
 
@@ -131,7 +135,9 @@ def _add_bodies(spec: mujoco.MjSpec, bodies: Sequence[Body], floor: bool) -> dic
     for index, body in enumerate(bodies):
         parent = spec.worldbody
         if not body.fixed:
-            parent = parent.add_body(name=f"link{index}", mass=1, inertia=[1, 1, 1], ipos=[0, 0, 0], explicitinertial=True)
+            parent = parent.add_body(
+                name=f"link{index}", mass=1, inertia=[1, 1, 1], ipos=[0, 0, 0], explicitinertial=True
+            )
             parent.add_freejoint()
         geoms.append([add_geom(parent, index, **_geom_shape(spec, c)) for c in body.colliders])
         if floor and not body.fixed:

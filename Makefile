@@ -1,0 +1,28 @@
+# Needs only Python and make: uv is fetched into .tools/ if it is missing, and installs the rest from the lock.
+PYTHON ?= python3
+UV := $(or $(shell command -v uv),.tools/bin/uv)
+RUN := $(UV) run --locked
+
+.PHONY: demo test lint benchmarks
+
+demo: | $(UV)  ## Simulate a batch, and draw runs/demo/animation.gif and contact_sheet.png.
+	$(RUN) worldmodel simulate tabletop --episodes 256 --out runs/demo --overwrite
+	$(RUN) worldmodel show runs/demo
+
+test: | $(UV)
+	$(RUN) pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile $(TESTS)
+
+lint: | $(UV)
+	$(RUN) ruff check
+	$(RUN) ruff format --check
+	$(RUN) mypy
+	$(RUN) lint-imports
+
+benchmarks: | $(UV)
+	$(RUN) python benchmarks/episode.py
+	$(RUN) python benchmarks/unstack.py
+	$(RUN) python benchmarks/physics.py
+	$(RUN) python benchmarks/rendering.py
+
+.tools/bin/uv:
+	$(PYTHON) -m pip install --quiet --target .tools uv || ($(PYTHON) -m venv .tools && .tools/bin/pip install --quiet uv)
