@@ -58,6 +58,14 @@ def _closed(vertices: np.ndarray, faces: np.ndarray) -> Mesh:
     return Mesh(vertices.astype(np.float32), faces.astype(np.int32), closed=True)
 
 
+def face_planes(mesh: Mesh) -> np.ndarray:
+    """Each face's unit normal, and its plane's distance from the origin along that. Both are 0 without area."""
+    a, b, c = np.moveaxis(mesh.vertices[mesh.faces].astype(float), 1, 0)
+    normals = np.cross(b - a, c - a)
+    normals /= np.linalg.norm(normals, axis=1, keepdims=True) + np.finfo(float).tiny
+    return np.column_stack([normals, np.sum(normals * a, axis=1)]).astype(np.float32)
+
+
 def decimate(shape: Shape, triangles: int) -> Shape:
     """A mesh with about that many triangles at most, by quadric edge collapse. Other shapes are left alone.
 

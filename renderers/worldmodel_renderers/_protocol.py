@@ -105,6 +105,13 @@ class View(NamedTuple):
     corner: Int[np.ndarray, "2"]
 
 
+def empty_views(frames: int, bodies: int) -> View:
+    """An uninitialised batch. A host renderer's arrays always have these types, and are contiguous."""
+    shapes = (bodies, 4, 4), (bodies,), (bodies,), (bodies, 3), (4, 4), (3,), (3,), (3,), (2,)
+    dtypes = ({"present": bool, "corner": np.int32}.get(name, np.float32) for name in View._fields)
+    return View(*(np.empty((frames, *shape), dtype) for shape, dtype in zip(shapes, dtypes, strict=True)))
+
+
 def pick(views: View, frames: int | slice) -> View:
     """One frame of a batch, or a run of them."""
     return View(*(field[frames] for field in views))

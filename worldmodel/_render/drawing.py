@@ -1,6 +1,8 @@
 """The two ways in which a view becomes images: on the host, or inside the JAX program."""
 
-import math
+import ctypes
+import mmap
+import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -11,7 +13,7 @@ from jaxtyping import Array
 
 from worldmodel_renderers import Setup, View
 from worldmodel_renderers._host import Batched, check_images
-from worldmodel_renderers._protocol import CHANNELS, Images
+from worldmodel_renderers._protocol import CHANNELS, Images, empty_views
 from worldmodel_renderers._registry import Backend, name_of
 
 from ..batching import host_function
@@ -26,20 +28,22 @@ class OnHost:
     def __init__(self, make: Callable[[], Batched], setup: Setup, name: str, thread_safe: bool) -> None:
         made: list[Batched] = []
 
-        def render(packed: np.ndarray) -> Images:
+        def render(packed: np.ndarray, out: Images) -> None:
             views, valid = _unpack(packed, len(setup.shapes))
-            out = setup.empty(len(packed))
+            for image in out.values():
+                _ask_for_huge_pages(image)
             made[0].render_batch(views, out)
             if not valid.all():
                 for image in out.values():
                     if image.dtype.kind == "f":
                         image[~valid] = np.nan
-            return out
 
         render.__name__ = f"the renderer {name}"
         size = setup.height, setup.width
         result = {c: jax.ShapeDtypeStruct(size + CHANNELS[c].axes, CHANNELS[c].dtype) for c in setup.channels}
-        self._function = host_function(render, result, batched=True, own_thread=not thread_safe)
+        self._function = host_function(
+            render, result, batched=True, in_place=True, own_thread=not thread_safe
+        )
         try:
             made.append(self._function.on_thread(make))
         except BaseException:
@@ -101,11 +105,16 @@ def _pack(view: View, valid: Array) -> Array:
 
 
 def _unpack(packed: np.ndarray, bodies: int) -> tuple[View, np.ndarray]:
-    shapes = (bodies, 4, 4), (bodies,), (bodies,), (bodies, 3), (4, 4), (3,), (3,), (3,), (2,)
-    dtypes = {"present": bool, "corner": np.int32}
-    fields, start = [], 0
-    for name, shape in zip(View._fields, shapes, strict=True):
-        field = packed[:, start : start + math.prod(shape)].astype(dtypes.get(name, np.float32), order="C")
-        fields.append(field.reshape(len(packed), *shape))
-        start += math.prod(shape)
-    return View(*fields), packed[:, -1] > 0
+    views, start = empty_views(len(packed), bodies), 0
+    for field in views:
+        field[:] = packed[:, start : start + field[0].size].reshape(field.shape)
+        start += field[0].size
+    return views, packed[:, -1] > 0
+
+
+def _ask_for_huge_pages(array: np.ndarray) -> None:
+    """As NumPy does for its own arrays. Faulting in a fresh one by 4 kB pages takes longer than drawing on it."""
+    if sys.platform == "linux" and array.nbytes >= 2**22:
+        start = -(-array.ctypes.data // mmap.PAGESIZE) * mmap.PAGESIZE
+        length = array.ctypes.data + array.nbytes - start
+        ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(length), mmap.MADV_HUGEPAGE)

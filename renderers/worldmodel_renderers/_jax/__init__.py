@@ -12,10 +12,11 @@ import jax.numpy as jnp
 from .._geometry import tessellate
 from .._protocol import Images, Setup, View
 from ..shapes import Mesh
+from .screen import pixel_rays
 from .soft import Edges, soft_surface
 from .surface import surface
-from .triangles import Triangles, ray_through
-from .visibility import nearest, pixel_grid
+from .triangles import Triangles
+from .visibility import nearest
 
 MOST_SOFTNESS = 64
 
@@ -42,7 +43,7 @@ class Jax:
             seen, labels = soft_surface(setup, triangles, self._edges, self._softness, view)
         else:
             hits = nearest(setup, triangles, view)
-            seen = surface(setup, triangles, view, ray_through(setup, view, *pixel_grid(setup)), hits)
+            seen = surface(setup, triangles, view, pixel_rays(setup, view), hits)
             labels = hits.label
         return {
             **seen._asdict(),

@@ -5,32 +5,22 @@ edge on its contour: 1/2 on the outline, 1 at `softness` pixels inside, and 0 as
 surface at that edge. The layers are blended in order of depth. Where a body hides itself, the edge stays hard.
 """
 
-import math
 from dataclasses import dataclass
 from functools import partial
-from typing import Self
+from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from .._formulas import HUGE, TINY, cross, dot, minus
 from .._protocol import Setup, View
+from .groups import in_groups
+from .screen import clipped, least, pixel_grid, pixel_rays, project, ray_through, rectangles, take, vectors
 from .surface import Surface, surface
-from .triangles import (
-    Triangles,
-    clipped,
-    in_groups,
-    least,
-    nearest_faces,
-    project,
-    ray_through,
-    rectangles,
-    take,
-    vectors,
-)
-from .visibility import Hits, floor_hits, pixel_grid
+from .triangles import Triangles, nearest_faces
+from .visibility import Hits, floor_hits
 
 
 @dataclass(frozen=True)
@@ -53,51 +43,58 @@ class Edges:
         return cls(np.column_stack([start[first], end[first]]), sides // 3, third[sides])
 
 
+class Layers(NamedTuple):
+    """For each body and pixel. `face` is the one that is hit, or else the one beside `edge`."""
+
+    depth: Float[Array, "bodies height width"]
+    face: Int[Array, "bodies height width"]
+    near_outline: Bool[Array, "bodies height width"]
+    edge: Int[Array, "bodies height width"]
+
+
+class Closest(NamedTuple):
+    """The point of an edge that is closest to a pixel in the image, and the edge's unit direction there."""
+
+    distance: Array
+    row: Array
+    col: Array
+    depth: Array
+    direction: tuple[Array, Array]
+
+
 def soft_surface(
     setup: Setup, triangles: Triangles, edges: Edges, softness: float, view: View
 ) -> tuple[Surface, Array]:
     """The blended surface, and the labels, which stay hard. Every shape of `setup` must be a mesh."""
-    size = len(edges.ends) + len(setup.shapes) * setup.height * setup.width
-    depth, face, distance, edge, edge_face = in_groups(
-        partial(_layers, setup, triangles, edges, softness), size
-    )(view)
-    covered, near_edge = depth < HUGE, distance < HUGE
-    row, col = (index[None] for index in pixel_grid(setup))
-
-    distance, edge_row, edge_col, edge_depth = _closest(
-        setup, view, triangles.in_camera(view), edges, edge, row, col
+    values = len(edges.ends) + len(setup.shapes) * setup.height * setup.width
+    depth, face, near_outline, edge = in_groups(
+        partial(_layers, setup, triangles, edges, softness), values, view
     )
-    # A contour that lies well inside the outline is one where the body hides itself.
-    reach = math.ceil(softness)
-    around = jnp.pad(covered, ((0, 0), (reach, reach), (reach, reach)))
-    for window in ((1, 2 * reach + 1, 1), (1, 1, 2 * reach + 1)):
-        around = jax.lax.reduce_window(around, True, jax.lax.bitwise_and, window, (1, 1, 1), "VALID")
-    inset = jnp.where(covered, 1, -1) * jnp.where(near_edge & ~around, jnp.minimum(distance / softness, 1), 1)
+    covered = depth < HUGE
+    row, col = (index[None] for index in pixel_grid(setup.height, setup.width))
+    outline = _closest(setup, view, triangles.in_camera(view), edges, edge, row, col)
+
+    # The integral of a tent, whose samples a pixel apart add up to the same wherever the outline falls.
+    inset = jnp.where(covered, 1, -1) * jnp.where(
+        near_outline, jnp.minimum(outline.distance / softness, 1), 1
+    )
     opacity = 0.5 + inset * (1 - abs(inset) / 2)
 
-    ray = ray_through(setup, view, jnp.where(covered, row, edge_row), jnp.where(covered, col, edge_col))
+    ray = ray_through(setup, view, jnp.where(covered, row, outline.row), jnp.where(covered, col, outline.col))
     labels = jax.lax.broadcasted_iota(jnp.int32, depth.shape, 0)
-    hits = Hits(
-        jnp.where(covered, depth, jax.lax.stop_gradient(edge_depth)),
-        labels,
-        jnp.where(covered, face, edge_face),
-    )
+    hits = Hits(jnp.where(covered, depth, jax.lax.stop_gradient(outline.depth)), labels, face)
     layers = surface(setup, triangles, view, ray, hits)
-    layers = layers._replace(depth=jnp.where(covered, layers.depth, edge_depth))
+    layers = layers._replace(depth=jnp.where(covered, layers.depth, outline.depth))
 
-    pixel_ray = ray_through(setup, view, *pixel_grid(setup))
-    floor = floor_hits(setup, view, pixel_ray)
-    behind = surface(setup, triangles, view, pixel_ray, floor)
-    blended = _blend(
-        layers, jnp.where(layers.depth < jnp.minimum(floor.depth, setup.far)[None], opacity, 0), behind
-    )
+    floor = floor_hits(setup, view)
+    opacity = jnp.where(layers.depth < jnp.minimum(floor.depth, setup.far)[None], opacity, 0)
+    blended = _blend(layers, opacity, surface(setup, triangles, view, pixel_rays(setup, view), floor))
     return blended, jnp.where(depth.min(axis=0) < floor.depth, depth.argmin(axis=0), -1).astype(jnp.int32)
 
 
-def _layers(
-    setup: Setup, triangles: Triangles, edges: Edges, softness: float, view: View
-) -> tuple[Array, ...]:
-    """For each body and pixel: depth and face, then the nearest contour's distance, edge and visible face."""
+def _layers(setup: Setup, triangles: Triangles, edges: Edges, softness: float, view: View) -> Layers:
+    depth, face = nearest_faces(setup, triangles, view, layered=True)
+    covered = jnp.pad(depth < HUGE, ((0, 0), (1, 1), (1, 1)))
     points, body = triangles.in_camera(view), triangles.body[edges.faces[:, 0]]
     a, b, c, d = (vectors(points, index) for index in (*edges.ends.T, *edges.opposite.T))
     # On a contour, both faces lie to one side of the plane through the edge and the camera.
@@ -109,29 +106,41 @@ def _layers(
     ends = [(ahead, project(setup, view, clipped(setup, p, q))) for p, q in ((a, b), (b, a))]
 
     def distance_at(edge: Array, row: Array, col: Array) -> Array:
-        return _closest(setup, view, points, edges, edge, row, col)[0]
+        closest, layer = _closest(setup, view, points, edges, edge, row, col), take(body, edge)
+
+        def is_covered(row: Array, col: Array) -> Array:
+            row, col = jnp.round(row).clip(-1, setup.height), jnp.round(col).clip(-1, setup.width)
+            return take(covered, (layer, row.astype(jnp.int32) + 1, col.astype(jnp.int32) + 1))
+
+        # A contour with the body on both sides is not on the outline, however close to it.
+        down, across = closest.direction
+        inner = is_covered(closest.row + across, closest.col - down) & is_covered(
+            closest.row - across, closest.col + down
+        )
+        return jnp.where(inner & is_covered(row, col), HUGE, closest.distance)
 
     around = rectangles(setup, ends, contour & take(view.present, body), margin=softness)
     distance, edge = least(setup, distance_at, around, len(setup.shapes), body)
-    visible = take(jnp.where(first_hides, *edges.faces.T), edge)
-    return *nearest_faces(setup, triangles, view, layered=True), distance, edge, visible
+    beside = take(jnp.where(first_hides, *edges.faces.T), edge)
+    return Layers(depth, jnp.where(depth < HUGE, face, beside), distance < softness, edge)
 
 
 def _closest(
     setup: Setup, view: View, points: Array, edges: Edges, edge: Array, row: Array, col: Array
-) -> tuple[Array, Array, Array, Array]:
-    """The distance in pixels to an edge's closest point, and that point's row, column and depth."""
+) -> Closest:
     a, b = (vectors(points, take(ends, edge)) for ends in edges.ends.T)
     a, b = clipped(setup, a, b), clipped(setup, b, a)
     (a_row, a_col), (b_row, b_col) = project(setup, view, a), project(setup, view, b)
-    down, across = b_row - a_row, b_col - a_col
-    length = jnp.sqrt(down**2 + across**2 + TINY)
-    ahead = ((row - a_row) * down + (col - a_col) * across) / length
-    aside = ((row - a_row) * across - (col - a_col) * down) / length
-    fraction = jnp.clip(ahead / length, 0, 1)
-    beyond = jnp.maximum(-ahead, ahead - length).clip(0)
-    depth = 1 / ((1 - fraction) / a[2].clip(setup.near) + fraction / b[2].clip(setup.near))
-    return jnp.sqrt(aside**2 + beyond**2 + TINY), a_row + fraction * down, a_col + fraction * across, depth
+    length = jnp.sqrt((b_row - a_row) ** 2 + (b_col - a_col) ** 2 + TINY)
+    down, across = (b_row - a_row) / length, (b_col - a_col) / length
+    ahead, aside = (
+        (row - a_row) * down + (col - a_col) * across,
+        (row - a_row) * across - (col - a_col) * down,
+    )
+    along, beyond = jnp.clip(ahead, 0, length), jnp.maximum(-ahead, ahead - length).clip(0)
+    depth = length / ((length - along) / a[2].clip(setup.near) + along / b[2].clip(setup.near))
+    distance = jnp.sqrt(aside**2 + beyond**2 + TINY)
+    return Closest(distance, a_row + along * down, a_col + along * across, depth, (down, across))
 
 
 def _blend(layers: Surface, opacity: Float[Array, "bodies height width"], behind: Surface) -> Surface:

@@ -9,9 +9,11 @@ from jaxtyping import Array, Float
 
 from .. import _formulas as formulas
 from .._formulas import HUGE, ONE, SKY, ZERO, Vector, along, dot, times
+from .._geometry import face_planes
 from .._protocol import Setup, View
 from ..shapes import Box, Capsule, Cylinder, Mesh, Sphere
-from .triangles import Triangles, take, vectors
+from .screen import take, vectors
+from .triangles import Triangles
 from .visibility import Hits
 
 NORMALS = {
@@ -82,10 +84,8 @@ def _normal(setup: Setup, triangles: Triangles | None, hits: Hits, body: Array, 
     normal: Vector = ZERO, ZERO, ONE
     for kind in dict.fromkeys(kinds):
         if triangles is not None and kind is Mesh:
-            a, b, c = np.moveaxis(triangles.vertices[triangles.faces].astype(float), 1, 0)
-            flat = np.cross(b - a, c - a)
             new = vectors(
-                np.float32(flat / (np.linalg.norm(flat, axis=1, keepdims=True) + 1e-300)), hits.face
+                np.concatenate([face_planes(mesh) for mesh in triangles.meshes.values()]), hits.face
             )
         else:
             new = NORMALS[kind](jnp, point, size)

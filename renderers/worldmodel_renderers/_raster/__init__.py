@@ -12,7 +12,7 @@ from contextlib import contextmanager
 
 import numpy as np
 
-from .._protocol import Images, Setup, View, pick
+from .._protocol import Images, Setup, View, empty_views, pick
 from .frames import draw_frames
 from .shading import shade_frames
 from .tables import Bodies, Canvas, Lens, Paint, Scratch
@@ -40,10 +40,10 @@ class Raster:
         self._spare_scratch: list[Scratch] = []
         work = setup.width * setup.height * (4 if self._shaded else 1) + 10 * len(self._bodies.faces)
         self._run = max(RUN // work, 1)
+        # Compile or load the kernels now, by drawing no frames, while the caller compiles its JAX program.
+        self._helpers.submit(self._draw, iter([slice(0)]), empty_views(0, len(setup.shapes)), setup.empty(0))
 
     def render_batch(self, views: View, out: Images) -> None:
-        # Fresh copies have one layout and type, so the kernels are compiled once.
-        views = View(*(np.array(field, dtype, order="C") for field, dtype in zip(views, _TYPES, strict=True)))
         frames = len(views.pose)
         with _drawing() as callers:
             threads = max(min(self._threads, _cores() // callers, frames // self._run), 1)
@@ -80,14 +80,14 @@ class Raster:
                 images["segmentation"] if "segmentation" in images else np.empty(unseen, np.int32),
                 np.empty(unseen, np.int32),
             )
-            draw_frames(self._lens, self._bodies, self._setup.floor, some, canvas, scratch)
+            draw_frames(self._lens, self._bodies, self._setup.floor, some, canvas, *scratch)
             if self._shaded:
                 normals, rgb = images.get("normals", _NO_NORMALS), images.get("rgb", _NO_RGB)
+                rgb = rgb.reshape(*rgb.shape[:2], 3 * size[1])
                 shade_frames(self._lens, self._bodies, self._paint, some, canvas, normals, rgb)
         self._spare_scratch.append(scratch)
 
 
-_TYPES = [{"present": bool, "corner": np.int32}.get(field, np.float32) for field in View._fields]
 _NO_NORMALS, _NO_RGB = np.empty((0, 0, 0, 3), np.float32), np.empty((0, 0, 0, 3), np.uint8)
 _callers: set[int] = set()
 

@@ -6,30 +6,37 @@ from .._formulas import times
 from .._protocol import View
 from .compiler import inlined, inner, kernel
 from .solids import draw_floor, draw_solid
-from .tables import MESH, Bodies, Canvas, Lens, Scratch
+from .tables import MESH, Bodies, Canvas, Lens, MeshScratch
 from .triangles import draw_mesh
 
 
 @kernel
 def draw_frames(
-    lens: Lens, bodies: Bodies, floor: bool, views: View, canvases: Canvas, scratch: Scratch
+    lens: Lens,
+    bodies: Bodies,
+    floor: bool,
+    views: View,
+    canvases: Canvas,
+    is_still: np.ndarray,
+    depths: np.ndarray,
+    meshes: MeshScratch | None,
 ) -> None:
     """Draw what is the same in every frame once, hand it on from frame to frame, and add the rest to each."""
     frames = len(views.pose)
-    shared = _find_still(views, floor, scratch.still)
+    shared = _find_still(views, floor, is_still)
     for frame in range(frames):
         canvas, window = canvas_of(canvases, frame), window_of(lens, views, frame)
         for still in (True, False):
             if still and (frame == 0 or not shared):
                 draw_floor(window, views.world[frame], floor, canvas)
             for body in range(len(bodies.kind)):
-                if views.present[frame, body] and scratch.still[body] == still and (frame == 0 or not still):
+                if views.present[frame, body] and is_still[body] == still and (frame == 0 or not still):
                     pose, scale = views.pose[frame, body], views.scale[frame, body]
-                    if bodies.kind[body] == MESH:
-                        draw_mesh(window, bodies, body, pose, scale, canvas, scratch)
-                    else:
+                    if meshes is not None and bodies.kind[body] == MESH:
+                        draw_mesh(window, bodies, body, pose, scale, canvas, meshes)
+                    elif bodies.kind[body] != MESH:
                         size = times(row_of(bodies.size, body), scale)
-                        draw_solid(window, bodies.kind[body], size, pose, body, canvas, scratch.depths)
+                        draw_solid(window, bodies.kind[body], size, pose, body, canvas, depths)
             if still and shared and frame + 1 < frames:
                 following = canvas_of(canvases, frame + 1)
                 _copy(canvas.depth, following.depth)

@@ -44,7 +44,7 @@ def shade_frames(
     normals: np.ndarray,
     rgb: np.ndarray,
 ) -> None:
-    """Fill `normals` and `rgb`. Either may have no frames, and is then left out."""
+    """Fill `normals` and `rgb`. Either may have no frames, and is then left out. A row of `rgb` is flat."""
     for frame in range(len(views.pose)):
         canvas, window = canvas_of(canvases, frame), window_of(lens, views, frame)
         light = (
@@ -105,10 +105,9 @@ def _floor_colors(lens: Lens, world: np.ndarray, light: tuple, depth: np.ndarray
 
 @inlined
 def _store(pixels: np.ndarray, col: int, color: Vector) -> None:
-    flat = pixels.reshape(-1)
-    flat[3 * col] = np.int32(color[0] * WHITE + HALF)
-    flat[3 * col + 1] = np.int32(color[1] * WHITE + HALF)
-    flat[3 * col + 2] = np.int32(color[2] * WHITE + HALF)
+    pixels[3 * col] = np.int32(color[0] * WHITE + HALF)
+    pixels[3 * col + 1] = np.int32(color[1] * WHITE + HALF)
+    pixels[3 * col + 2] = np.int32(color[2] * WHITE + HALF)
 
 
 @inlined

@@ -6,6 +6,7 @@ import numpy as np
 from jaxtyping import Bool, Float32, Int32, Int64, UInt8, UInt32
 
 from .._formulas import half_extents
+from .._geometry import face_planes
 from .._protocol import Setup
 from ..shapes import Box, Capsule, Cylinder, Mesh, Shape, Sphere
 
@@ -43,6 +44,7 @@ class Bodies(NamedTuple):
     first_face: Int64[np.ndarray, " bodies+1"]
     vertices: Float32[np.ndarray, "3 vertices"]
     faces: UInt32[np.ndarray, "faces 3"]
+    planes: Float32[np.ndarray, "4 faces"]
 
     @classmethod
     def of(cls, shapes: tuple[Shape, ...]) -> Self:
@@ -55,6 +57,7 @@ class Bodies(NamedTuple):
             _starts([len(mesh.faces) for mesh in meshes]),
             _join([mesh.vertices for mesh in meshes], 3, np.float32).T.copy(),
             _join([mesh.faces for mesh in meshes], 3, np.uint32),
+            _join([face_planes(mesh) for mesh in meshes], 4, np.float32).T.copy(),
         )
 
 
@@ -90,27 +93,46 @@ class Canvas(NamedTuple):
     face: Int32[np.ndarray, "*frames height width"]
 
 
-class Scratch(NamedTuple):
-    """One thread's working memory."""
+BLOCK = 128
+"""How many triangles go through the later stages together."""
 
-    still: Bool[np.ndarray, " bodies"]
-    depths: Float32[np.ndarray, " pixels"]
+# A record's arrays have sizes and offsets that the compiler knows, so it can tell that they do not overlap.
+TRIANGLE_BLOCK = np.dtype(
+    [(name, np.float32, (3, BLOCK)) for name in ("u", "v", "z")]
+    + [(name, np.float32, (BLOCK,)) for name in ("top", "left")]
+    + [(name, np.int32, (BLOCK,)) for name in ("face", "mask", "order")]
+)
+
+
+class MeshScratch(NamedTuple):
+    """One thread's working memory for a mesh."""
+
     projected: Float32[np.ndarray, "3 vertices"]
     cells: UInt32[np.ndarray, " vertices"]
     kept: UInt32[np.ndarray, " faces"]
+    block: np.ndarray
+
+
+class Scratch(NamedTuple):
+    """One thread's working memory. Without `meshes`, the code that draws them is not even compiled."""
+
+    still: Bool[np.ndarray, " bodies"]
+    depths: Float32[np.ndarray, " pixels"]
+    meshes: MeshScratch | None
 
     @classmethod
     def of(cls, setup: Setup, bodies: Bodies) -> Self:
         vertices, faces = (
-            np.diff(first).max(initial=0) for first in (bodies.first_vertex, bodies.first_face)
+            np.diff(starts).max(initial=0) for starts in (bodies.first_vertex, bodies.first_face)
         )
-        return cls(
-            np.empty(len(setup.shapes), bool),
-            np.empty(max(setup.width, 4096) + LANES, np.float32),
+        meshes = MeshScratch(
             np.empty((3, vertices), np.float32),
             np.empty(vertices, np.uint32),
-            np.empty(faces + 1, np.uint32),
+            np.empty(faces, np.uint32),
+            np.zeros(1, TRIANGLE_BLOCK),
         )
+        depths = np.empty(max(setup.width, 4096) + LANES, np.float32)
+        return cls(np.empty(len(setup.shapes), bool), depths, meshes if faces else None)
 
 
 def _meshes(shapes: tuple[Shape, ...]) -> list[Mesh]:

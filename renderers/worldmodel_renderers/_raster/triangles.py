@@ -1,24 +1,27 @@
 """Meshes, rasterised in stages that each leave less work for the next.
 
-In small frames most triangles fall between pixel centres. So each vertex is first given the cell of the pixel
-grid that it lies in, and a triangle whose corners share a row or a column of cells is dropped without a branch.
-Back faces go next. What is left is tested pixel by pixel if it is small, and filled span by span if not.
+In small frames most triangles fall between pixel centres. So back faces are dropped, then each vertex is
+given its cell of the pixel grid, and a triangle whose corners share a row or a column of cells goes too. The rest
+are tested, many triangles to an instruction, against the 4 × 4 pixels at their corner. None of these stages
+branches. Only a triangle too large for that is filled span by span.
 
-Edges are evaluated in float64 from float32 vertices, which is all but exact: neighbours leave no cracks.
+Two triangles evaluate their shared edge to exactly opposite values, so they leave no crack.
 """
 
 import numpy as np
+from numba.cpython.unsafe.numbers import trailing_zeros
 
-from .._formulas import ONE, TINY, ZERO, Vector, along, column, cross, dot, rotate, times
+from .._formulas import ONE, TINY, ZERO, Vector, along, column, cross, dot, placement, rotate, times
 from .compiler import inlined, inner, xp
 from .solids import pixels_between, wins
-from .tables import Bodies, Canvas, Lens, Scratch
+from .tables import BLOCK, Bodies, Canvas, Lens, MeshScratch
 
 BEHIND = np.uint32(0xFFFFFFFF)
 """The cell of a vertex that is nearer than the near plane. Others are a row << 16 | a column."""
 
-SMALL = 48
-"""The most pixels in the rectangle of a triangle that is tested pixel by pixel."""
+TILE = 4
+LARGE = -1
+"""The mask of a triangle that does not fit a tile. Others have a bit for each pixel that they cover."""
 
 
 @inner
@@ -29,31 +32,35 @@ def draw_mesh(
     pose: np.ndarray,
     scale: np.float32,
     canvas: Canvas,
-    scratch: Scratch,
+    scratch: MeshScratch,
 ) -> None:
-    faces = bodies.faces[bodies.first_face[body] : bodies.first_face[body + 1]]
+    faces, block = bodies.faces[bodies.first_face[body] : bodies.first_face[body + 1]], scratch.block[0]
     clipped = _project(lens, bodies, body, pose, scale, canvas.depth.shape, scratch)
-    count = _keep_covering(faces, scratch.cells, scratch.kept)
     # With the whole of a closed mesh beyond the near plane, the camera is outside it.
+    kept = scratch.kept[: len(faces)]
     if bodies.closed[body] and not clipped:
-        count = _keep_front(faces, scratch.projected, scratch.kept, count)
-
-    u, v, z = scratch.projected[0], scratch.projected[1], scratch.projected[2]
-    for k in range(count):
-        face = scratch.kept[k]
-        i, j, m = faces[face, 0], faces[face, 1], faces[face, 2]
-        a = np.float64(u[i]) - lens.left, np.float64(v[i]) - lens.top, np.float64(z[i])
-        b = np.float64(u[j]) - lens.left, np.float64(v[j]) - lens.top, np.float64(z[j])
-        c = np.float64(u[m]) - lens.left, np.float64(v[m]) - lens.top, np.float64(z[m])
-        if clipped and _least(a[2], b[2], c[2]) < lens.near:
-            _fill_spans(lens, a, b, c, 0, canvas.depth.shape[0], body, face, canvas)
-            continue
-        top, bottom = pixels_between(_least(a[1], b[1], c[1]), _most(a[1], b[1], c[1]), canvas.depth.shape[0])
-        left, right = pixels_between(_least(a[0], b[0], c[0]), _most(a[0], b[0], c[0]), canvas.depth.shape[1])
-        if (bottom - top) * (right - left) > SMALL:
-            _fill_spans(lens, a, b, c, top, bottom, body, face, canvas)
-        else:
-            _test_pixels(lens, a, b, c, (top, bottom, left, right), body, face, canvas)
+        kept = kept[: _keep_front(bodies, body, times(placement(pose)[1], ONE / scale), kept)]
+    else:
+        for face in range(len(kept)):
+            kept[face] = face
+    kept = kept[: _keep_covering(faces, scratch.cells, kept)]
+    for start in range(0, len(kept), BLOCK):
+        count = min(len(kept) - start, BLOCK)
+        _gather(faces, scratch.projected, kept[start : start + count], block)
+        for n in range(_find_masks(lens, canvas.depth.shape, block, count)):
+            k = np.uint32(block.order[n])
+            if block.mask[k] == LARGE:
+                _fill_spans(
+                    lens,
+                    _corner(block, 0, k),
+                    _corner(block, 1, k),
+                    _corner(block, 2, k),
+                    body,
+                    block.face[k],
+                    canvas,
+                )
+            else:
+                _fill_tile(lens, block, k, body, canvas)
 
 
 @inner
@@ -64,7 +71,7 @@ def _project(
     pose: np.ndarray,
     scale: np.float32,
     shape: tuple[int, int],
-    scratch: Scratch,
+    scratch: MeshScratch,
 ) -> bool:
     """Find each vertex's u, v, z and cell, and say whether any is nearer than the near plane."""
     first, count = bodies.first_vertex[body], bodies.first_vertex[body + 1] - bodies.first_vertex[body]
@@ -94,9 +101,24 @@ def _cell(coordinate: np.float32, start: int, size: int) -> np.int32:
 
 
 @inner
+def _keep_front(bodies: Bodies, body: int, eye: Vector, kept: np.ndarray) -> int:
+    planes, first = bodies.planes, bodies.first_face[body]
+    x, y, z, offset = planes[0, first:], planes[1, first:], planes[2, first:], planes[3, first:]
+    for face in range(len(kept)):
+        kept[face] = dot((x[face], y[face], z[face]), eye) >= offset[face]
+    count = np.uint64(0)
+    for face in range(len(kept)):
+        front = kept[face]
+        kept[count] = face
+        count += front
+    return np.int64(count)
+
+
+@inner
 def _keep_covering(faces: np.ndarray, cells: np.ndarray, kept: np.ndarray) -> int:
     count = np.uint64(0)
-    for face in range(len(faces)):
+    for k in range(len(kept)):
+        face = kept[k]
         a, b, c = cells[faces[face, 0]], cells[faces[face, 1]], cells[faces[face, 2]]
         differ = (a ^ b) | (a ^ c)
         kept[count] = face
@@ -105,47 +127,90 @@ def _keep_covering(faces: np.ndarray, cells: np.ndarray, kept: np.ndarray) -> in
 
 
 @inner
-def _keep_front(faces: np.ndarray, projected: np.ndarray, kept: np.ndarray, candidates: int) -> int:
-    u, v, count = projected[0], projected[1], np.uint64(0)
-    for k in range(candidates):
-        face = kept[k]
-        i, j, m = faces[face, 0], faces[face, 1], faces[face, 2]
-        kept[count] = face
-        count += np.uint64((u[j] - u[i]) * (v[m] - v[i]) <= (v[j] - v[i]) * (u[m] - u[i]))
-    return np.int64(count)
-
-
-@inlined
-def _test_pixels(
-    lens: Lens,
-    a: Vector,
-    b: Vector,
-    c: Vector,
-    rectangle: tuple[int, int, int, int],
-    body: int,
-    face: int,
-    canvas: Canvas,
-) -> None:
-    top, bottom, left, right = rectangle
-    for row in range(top, bottom):
-        av, bv, cv = a[1] - row, b[1] - row, c[1] - row
-        for col in range(left, right):
-            au, bu, cu = a[0] - col, b[0] - col, c[0] - col
-            on_a, on_b, on_c = bu * cv - bv * cu, cu * av - cv * au, au * bv - av * bu
-            if (_least(on_a, on_b, on_c) >= 0.0) | (_most(on_a, on_b, on_c) <= 0.0):
-                weighted = on_a * b[2] * c[2] + on_b * a[2] * c[2] + on_c * a[2] * b[2]
-                depth = np.float32((on_a + on_b + on_c) * a[2] * b[2] * c[2] / weighted)
-                at = np.uint64(row), np.uint64(col)
-                if (depth <= lens.far) & wins(depth, body, canvas.depth[at], canvas.label[at]):
-                    canvas.depth[at], canvas.label[at], canvas.face[at] = depth, body, face
+def _gather(faces: np.ndarray, projected: np.ndarray, kept: np.ndarray, block: np.record) -> None:
+    u, v, z = projected[0], projected[1], projected[2]
+    for k in range(len(kept)):
+        block.face[k] = face = kept[k]
+        for corner in range(3):
+            vertex = faces[face, corner]
+            block.u[corner, k], block.v[corner, k], block.z[corner, k] = u[vertex], v[vertex], z[vertex]
 
 
 @inner
-def _fill_spans(
-    lens: Lens, a: Vector, b: Vector, c: Vector, top: int, bottom: int, body: int, face: int, canvas: Canvas
-) -> None:
+def _find_masks(lens: Lens, shape: tuple[int, int], block: np.record, count: int) -> int:
+    """Give each triangle its tile and its mask, list those that cover anything in `order`, and count them."""
+    first_row, first_col = np.float32(lens.top), np.float32(lens.left)
+    last_row, last_col = np.float32(lens.top + shape[0] - 1), np.float32(lens.left + shape[1] - 1)
+    for k in range(BLOCK):
+        a, b, c = _corner(block, 0, k), _corner(block, 1, k), _corner(block, 2, k)
+        left = xp.maximum(np.ceil(_least(a[0], b[0], c[0])), first_col)
+        top = xp.maximum(np.ceil(_least(a[1], b[1], c[1])), first_row)
+        across = xp.minimum(_most(a[0], b[0], c[0]), last_col) - left
+        down = xp.minimum(_most(a[1], b[1], c[1]), last_row) - top
+        mask = _row_mask(a, b, c, top, left, across, down, 0) | _row_mask(a, b, c, top, left, across, down, 1)
+        mask |= _row_mask(a, b, c, top, left, across, down, 2) | _row_mask(
+            a, b, c, top, left, across, down, 3
+        )
+        large = (xp.maximum(across, down) >= np.float32(TILE)) | (_least(a[2], b[2], c[2]) < lens.near)
+        block.top[k], block.left[k], block.mask[k] = top, left, LARGE if large else mask
+
+    listed = np.uint64(0)
+    for k in range(count):
+        block.order[listed] = k
+        listed += np.uint64(block.mask[k] != 0)
+    return np.int64(listed)
+
+
+@inlined
+def _row_mask(
+    a: Vector,
+    b: Vector,
+    c: Vector,
+    top: np.float32,
+    left: np.float32,
+    across: np.float32,
+    down: np.float32,
+    row: int,
+) -> int:
+    mask = np.int32(0)
+    for col in range(TILE):
+        weights = _weights(a, b, c, top + np.float32(row), left + np.float32(col))
+        inside = (_least(*weights) >= ZERO) | (_most(*weights) <= ZERO)
+        inside &= (np.float32(col) <= across) & (np.float32(row) <= down)
+        mask = np.int32(mask | 1 << TILE * row + col) if inside else mask
+    return mask
+
+
+@inlined
+def _weights(a: Vector, b: Vector, c: Vector, v: np.float32, u: np.float32) -> Vector:
+    """Twice the area between a pixel and the edge that faces each corner."""
+    return cross((a[0] - u, b[0] - u, c[0] - u), (a[1] - v, b[1] - v, c[1] - v))
+
+
+@inlined
+def _fill_tile(lens: Lens, block: np.record, k: int, body: int, canvas: Canvas) -> None:
+    a, b, c, mask = _corner(block, 0, k), _corner(block, 1, k), _corner(block, 2, k), np.int64(block.mask[k])
+    inverse_depths = ONE / a[2], ONE / b[2], ONE / c[2]
+    while mask:
+        bit = trailing_zeros(mask)
+        mask &= mask - 1
+        v, u = block.top[k] + np.float32(bit // TILE), block.left[k] + np.float32(bit % TILE)
+        weights = _weights(a, b, c, v, u)
+        depth = (weights[0] + weights[1] + weights[2]) / dot(weights, inverse_depths)
+        at = np.uint64(int(v) - lens.top), np.uint64(int(u) - lens.left)
+        if (depth <= lens.far) & wins(depth, body, canvas.depth[at], canvas.label[at]):
+            canvas.depth[at], canvas.label[at], canvas.face[at] = depth, body, block.face[k]
+
+
+@inner
+def _fill_spans(lens: Lens, a: Vector, b: Vector, c: Vector, body: int, face: int, canvas: Canvas) -> None:
     """Rasterise in homogeneous coordinates (Olano and Greer, 1997), which needs no clipping."""
-    a, b, c = _homogeneous(a), _homogeneous(b), _homogeneous(c)
+    top, bottom = 0, canvas.depth.shape[0]
+    if _least(a[2], b[2], c[2]) >= lens.near:
+        top, bottom = pixels_between(
+            _least(a[1], b[1], c[1]) - lens.top, _most(a[1], b[1], c[1]) - lens.top, bottom
+        )
+    a, b, c = _homogeneous(lens, a), _homogeneous(lens, b), _homogeneous(lens, c)
     volume = dot(a, cross(b, c))
     if volume == 0.0:
         return
@@ -174,8 +239,15 @@ def _fill_spans(
 
 
 @inlined
-def _homogeneous(vertex: Vector) -> Vector:
-    return vertex[0] * vertex[2], vertex[1] * vertex[2], vertex[2]
+def _corner(block: np.record, corner: int, k: int) -> Vector:
+    return block.u[corner, k], block.v[corner, k], block.z[corner, k]
+
+
+@inlined
+def _homogeneous(lens: Lens, vertex: Vector) -> Vector:
+    """In float64, and counted from the window's corner."""
+    u, v, z = np.float64(vertex[0]), np.float64(vertex[1]), np.float64(vertex[2])
+    return (u - lens.left) * z, (v - lens.top) * z, z
 
 
 @inlined
