@@ -17,11 +17,11 @@ Vector = tuple[Value, Value, Value]
 Span = tuple[Value, Value]
 """The depths at which a ray enters and leaves a convex solid. It misses if the first is the larger."""
 
-ZERO, HALF, ONE, TWO = np.float32([0, 0.5, 1, 2])
-TINY, HUGE = np.float32([1e-12, 1e30])
+ZERO, HALF, ONE, TWO = np.array([0, 0.5, 1, 2], np.float32)
+TINY, HUGE = np.array([1e-12, 1e30], np.float32)
 
-SKY = tuple(np.float32([0.80, 0.87, 0.95]))
-FLOOR_GREY, FLOOR_CONTRAST, FLOOR_TILE = np.float32([0.72, 0.05, 0.25])
+SKY = tuple(np.array([0.80, 0.87, 0.95], np.float32))
+FLOOR_GREY, FLOOR_CONTRAST, FLOOR_TILE = np.array([0.72, 0.05, 0.25], np.float32)
 
 
 def half_extents(shape: Shape) -> tuple[float, float, float]:

@@ -19,7 +19,10 @@ from jaxtyping import Bool, Float, Int
 
 from .shapes import Shape
 
-Images = dict[str, Any]
+Array = Any
+"""NumPy's for a renderer on the host, and JAX's for a traced one."""
+
+Images = dict[str, Array]
 
 
 class Channel(NamedTuple):
@@ -94,15 +97,15 @@ class View(NamedTuple):
             renderer sets `windows`.
     """
 
-    pose: Float[np.ndarray, "bodies 4 4"]
-    scale: Float[np.ndarray, " bodies"]
-    present: Bool[np.ndarray, " bodies"]
-    color: Float[np.ndarray, "bodies 3"]
-    world: Float[np.ndarray, "4 4"]
-    light_direction: Float[np.ndarray, "3"]
-    light_color: Float[np.ndarray, "3"]
-    ambient: Float[np.ndarray, "3"]
-    corner: Int[np.ndarray, "2"]
+    pose: Float[Array, "bodies 4 4"]
+    scale: Float[Array, " bodies"]
+    present: Bool[Array, " bodies"]
+    color: Float[Array, "bodies 3"]
+    world: Float[Array, "4 4"]
+    light_direction: Float[Array, "3"]
+    light_color: Float[Array, "3"]
+    ambient: Float[Array, "3"]
+    corner: Int[Array, "2"]
 
 
 def empty_views(frames: int, bodies: int) -> View:
@@ -135,4 +138,4 @@ class Traits:
     @classmethod
     def of(cls, backend: Any) -> Self:
         """The traits that `backend` sets, and the defaults for the rest."""
-        return cls(**{field.name: getattr(backend, field.name, field.default) for field in fields(cls)})
+        return cls(**{f.name: getattr(backend, f.name) for f in fields(cls) if hasattr(backend, f.name)})

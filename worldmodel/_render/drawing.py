@@ -4,7 +4,8 @@ import ctypes
 import mmap
 import sys
 from collections.abc import Callable, Mapping
-from typing import Any
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
@@ -18,6 +19,9 @@ from worldmodel_renderers._registry import Backend, name_of
 
 from ..batching import host_function
 
+if TYPE_CHECKING:
+    from worldmodel_renderers._processes import Pool
+
 Draw = Callable[[View, Array], Images]
 """Takes a view and whether it is valid. The floating-point images of an invalid one are NaN."""
 
@@ -25,8 +29,10 @@ Draw = Callable[[View, Array], Images]
 class OnHost:
     """A host renderer as a JAX function, with one host call for each batch."""
 
-    def __init__(self, make: Callable[[], Batched], setup: Setup, name: str, thread_safe: bool) -> None:
-        made: list[Batched] = []
+    def __init__(
+        self, make: Callable[[], "Batched | Pool"], setup: Setup, name: str, thread_safe: bool
+    ) -> None:
+        made: list[Batched | Pool] = []
 
         def render(packed: np.ndarray, out: Images) -> None:
             views, valid = _unpack(packed, len(setup.shapes))
@@ -55,6 +61,10 @@ class OnHost:
         return self._function(_pack(view, valid))
 
     def close(self) -> None:
+        # JAX returns arrays before it has computed them, and some may still be waiting for this renderer.
+        for array in jax.live_arrays():
+            with suppress(Exception):
+                array.block_until_ready()
         try:
             self._function.on_thread(self._made.pop().close)
         finally:

@@ -1,6 +1,7 @@
 """`renderer`, which joins a world, a camera and a back end into a function of a scene."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, Self
 
@@ -91,25 +92,19 @@ def renderer(
     return Renderer(world, camera, channels, name, drawing, size, traits.windows, mount_index, gradients_from)
 
 
+@dataclass(eq=False, repr=False)
 class Renderer:
-    """A function from a scene to a `Frame`, made by `renderer`. Close it, or use `with`, to free its back end."""
+    """A function from a scene to a `Frame`, which `renderer` makes. Close it, or use `with`, to free it."""
 
-    def __init__(
-        self,
-        world: World,
-        camera: Camera,
-        channels: tuple[str, ...],
-        name: str,
-        drawing: OnHost | Traced,
-        size: tuple[int, int],
-        draws_windows: bool,
-        mount: int | None,
-        lender: "Renderer | None",
-    ) -> None:
-        self.world, self.camera, self.channels = world, camera, channels
-        self._name, self._size, self._draws_windows = name, size, draws_windows
-        self._mount, self._lender = mount, lender
-        self._drawing: OnHost | Traced | None = drawing
+    world: World
+    camera: Camera
+    channels: tuple[str, ...]
+    _name: str
+    _drawing: OnHost | Traced | None
+    _size: tuple[int, int]
+    _draws_windows: bool
+    _mount: int | None
+    _lender: "Renderer | None"
 
     def __call__(
         self,
@@ -143,6 +138,8 @@ class Renderer:
             moved = camera_pose if next_camera_pose is None else _checked_pose(next_camera_pose)
             later, stays_valid = see(next_scene, moved)
             valid &= stays_valid
+        elif next_scene is not None or next_camera_pose is not None:
+            raise ValueError("only 'flow' uses a next scene or camera pose, and it is not among the channels")
 
         draw: Draw = self._draw
         if self._lender is not None:
@@ -233,9 +230,13 @@ def _check_lender(
         )
     if (lender.world.names, lender.camera, lender._size) != (world.names, camera, size):
         raise ValueError("gradients_from must have the same bodies, camera and window as its borrower")
-    missing = [c for c in channels if c not in (*lender.channels, "rgb", "segmentation")]
-    if missing:
-        raise ValueError(f"gradients_from must have the channels that need gradients, but lacks {missing}")
+    if missing := _differentiable(channels) - _differentiable(lender.channels):
+        raise ValueError(f"gradients_from needs the channels {sorted(missing)} as well")
+
+
+def _differentiable(channels: tuple[str, ...]) -> set[str]:
+    """The images through which gradients reach these channels."""
+    return {"depth" if c in ("points", "flow") else c for c in channels} - {"rgb", "segmentation"}
 
 
 def _checked_pose(pose: Any) -> Array:

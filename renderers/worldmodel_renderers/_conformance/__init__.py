@@ -93,7 +93,7 @@ def _floor_and_batches(draw: Draw, setup: Setup, traits: Traits) -> Findings:
     yield "batches", None if same else "A frame depends on those drawn before it or beside it."
 
     if traits.windows:
-        (moved,) = draw([views[0]._replace(corner=np.int32([20, 9]))])
+        (moved,) = draw([views[0]._replace(corner=np.array([20, 9], np.int32))])
         expected = exact(replace(setup, cy=setup.cy - 20, cx=setup.cx - 9), views[0])["depth"]
         right = agreement(moved["depth"][expected < 10], expected[expected < 10]) >= 0.99
         yield "windows", None if right else "Pixel (i, j) must be the image's pixel view.corner + (i, j)."

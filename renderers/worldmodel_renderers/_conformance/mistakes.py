@@ -15,7 +15,7 @@ TOLERANCE = 1e-3
 def agreement(depth: np.ndarray, expected: np.ndarray) -> float:
     """The share of pixels that are right, of all or of those with a surface, whichever is lower."""
     close = abs(depth - expected) <= TOLERANCE
-    return min(close.mean(), close[expected > 0].mean() if expected.any() else 1.0)
+    return min(close.mean(), close[expected != 0].mean() if expected.any() else 1.0)
 
 
 def depth_mistake(depth: np.ndarray, setup: Setup, view: View) -> str:

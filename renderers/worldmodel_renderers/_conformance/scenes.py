@@ -12,7 +12,9 @@ from ..shapes import Box, Capsule, Cylinder, Sphere
 # The last body is given to the renderer as a mesh, and has a box's exact image.
 SOLIDS = Sphere(0.12), Box((0.3, 0.2, 0.15)), Capsule(0.07, 0.2), Cylinder(0.1, 0.25), Box((0.2, 0.3, 0.25))
 SPHERE, BOX, CAPSULE, CYLINDER, MESH = range(5)
-COLORS = np.float32([(0.9, 0.1, 0.1), (0.1, 0.9, 0.1), (0.1, 0.1, 0.9), (0.9, 0.1, 0.1), (0.1, 0.1, 0.9)])
+COLORS = np.array(
+    [(0.9, 0.1, 0.1), (0.1, 0.9, 0.1), (0.1, 0.1, 0.9), (0.9, 0.1, 0.1), (0.1, 0.1, 0.9)], np.float32
+)
 
 _FORMULAS = (
     (formulas.sphere_span, formulas.capsule_normal),
@@ -34,13 +36,13 @@ def view_of(placed: dict[int, tuple[Any, Any, float]]) -> View:
     everything = dict.fromkeys(range(len(SOLIDS)), ((0, 0, 0.6), (0, 0, 0), 1.0)) | placed
     return View(
         pose=np.stack([_matrix(position, turn) for position, turn, _ in everything.values()]),
-        scale=np.float32([scale for *_, scale in everything.values()]),
+        scale=np.array([scale for *_, scale in everything.values()], np.float32),
         present=np.array([body in placed for body in everything]),
         color=COLORS,
         world=_matrix((0.1, 0.4, 2.0), (1.85, 0.15, -0.1)),
-        light_direction=np.float32([0, -0.6, -0.8]),
-        light_color=np.float32([0.6] * 3),
-        ambient=np.float32([0.4] * 3),
+        light_direction=np.array([0, -0.6, -0.8], np.float32),
+        light_color=np.array([0.6] * 3, np.float32),
+        ambient=np.array([0.4] * 3, np.float32),
         corner=np.zeros(2, np.int32),
     )
 

@@ -5,9 +5,9 @@ nothing of silhouettes. With `softness`, outlines fade over that many pixels to 
 """
 
 import dataclasses
-from numbers import Real
 
 import jax.numpy as jnp
+import numpy as np
 
 from .._geometry import tessellate
 from .._protocol import Images, Setup, View
@@ -26,7 +26,7 @@ class Jax:
     windows = True
 
     def __init__(self, setup: Setup, softness: float = 0.0) -> None:
-        if not isinstance(softness, Real) or not 0 <= softness <= MOST_SOFTNESS:
+        if not isinstance(softness, int | float | np.number) or not 0 <= softness <= MOST_SOFTNESS:
             raise ValueError(
                 f"softness must be a number of pixels from 0 to {MOST_SOFTNESS}, not {softness!r}"
             )

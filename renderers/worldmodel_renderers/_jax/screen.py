@@ -110,6 +110,8 @@ def least(
         won = (value <= before) & (value == take(values, pixel)) & (value < HUGE)
         return start + STRIDE, values, items.at[pixel].max(jnp.where(won, item, 0), mode="promise_in_bounds")
 
-    empty = jnp.int32(0), jnp.full(math.prod(shape), HUGE), jnp.zeros(math.prod(shape), jnp.int32)
+    # Made like `ends`, so that under shard_map they vary over the same devices from the first turn on.
+    size = math.prod(shape)
+    empty = jnp.int32(0), jnp.full_like(ends, HUGE, jnp.float32, size), jnp.full_like(ends, 0, shape=size)
     _, values, items = jax.lax.while_loop(lambda state: countable & (state[0] < ends[-1]), advance, empty)
     return jnp.where(countable, values, jnp.nan).reshape(shape), items.reshape(shape)

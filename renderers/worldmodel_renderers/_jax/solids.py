@@ -1,7 +1,7 @@
 """The primitives, ray cast exactly, each only in the tiles that cover its rectangle of the screen."""
 
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -43,7 +43,7 @@ def place_solids(setup: Setup, view: View) -> Solids | None:
     if not len(bodies):
         return None
     shapes, pose = [setup.shapes[body] for body in bodies], view.pose[bodies]
-    size = np.float32([formulas.half_extents(shape) for shape in shapes]) * view.scale[bodies, None]
+    size = np.array([formulas.half_extents(shape) for shape in shapes], np.float32) * view.scale[bodies, None]
     axes, position = pose[:, :3, :3].mT, pose[:, :3, 3]
     eye = -jnp.sum(axes * position[:, None], axis=2)
 
@@ -74,7 +74,7 @@ def add_solids(setup: Setup, view: View, solids: Solids, images: Pair) -> Pair:
         top = jnp.minimum(top + jax.lax.div(tile, across) * rows, setup.height - rows)
         left = jnp.minimum(left + jax.lax.rem(tile, across) * cols, setup.width - cols)
 
-        at = {"start_indices": (top, left), "allow_negative_indices": False}
+        at: dict[str, Any] = {"start_indices": (top, left), "allow_negative_indices": False}
         old, old_label = (jax.lax.dynamic_slice(image, slice_sizes=(rows, cols), **at) for image in images)
 
         # The depth test is in here so that the labels do not read the depths, which XLA would then copy.
@@ -94,6 +94,9 @@ def add_solids(setup: Setup, view: View, solids: Solids, images: Pair) -> Pair:
     def add_solid(images: Pair, solid: Solids) -> tuple[Pair, None]:
         return jax.lax.fori_loop(jnp.int32(0), solid.tiles[3], partial(add_tile, solid), images), None
 
+    # Under shard_map, the images must vary over the same devices as the solids from the first turn on.
+    zero = jnp.zeros_like(solids.tiles[0, 0])
+    images = images[0] + zero, images[1] + zero
     # Backwards, so that a tie goes to the lower label.
     return jax.lax.scan(add_solid, images, solids, reverse=True)[0]
 
@@ -103,6 +106,6 @@ def _kinds(setup: Setup) -> list[type]:
 
 
 def _tile(setup: Setup) -> tuple[int, int]:
-    """Large enough that most bodies take one tile, as a turn of the loop costs as much as a thousand pixels."""
-    rows, cols = (min(side, max(side // 4, 32)) for side in (setup.height, setup.width))
+    """A third of the image, so that most bodies take one tile: a turn costs as much as a thousand pixels."""
+    rows, cols = (min(side, 16 * -(-side // 48)) for side in (setup.height, setup.width))
     return rows, cols

@@ -74,13 +74,13 @@ def _only_its_gradient(value: Array) -> Array:
     return jnp.zeros_like(value)
 
 
-_only_its_gradient.defjvp(lambda primals, tangents: (_only_its_gradient(*primals), *tangents))
+_only_its_gradient.defjvp(lambda primals, tangents: (_only_its_gradient(primals[0]), tangents[0]))
 
 
 def _normal(setup: Setup, triangles: Triangles | None, hits: Hits, body: Array, point: Vector) -> Vector:
     """In the body's frame, of any length and on either side."""
     kinds = [type(shape) for shape in setup.shapes]
-    size = vectors(np.float32([*map(formulas.half_extents, setup.shapes), (0, 0, 0)]), body)
+    size = vectors(np.array([*map(formulas.half_extents, setup.shapes), (0, 0, 0)], np.float32), body)
     normal: Vector = ZERO, ZERO, ONE
     for kind in dict.fromkeys(kinds):
         if triangles is not None and kind is Mesh:

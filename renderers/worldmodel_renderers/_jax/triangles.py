@@ -34,7 +34,7 @@ class Triangles:
             np.concatenate(
                 [m.faces + s for m, s in zip(meshes.values(), starts, strict=False)], dtype=np.int32
             ),
-            np.repeat(np.int32(list(meshes)), [len(mesh.faces) for mesh in meshes.values()]),
+            np.repeat(np.array(list(meshes), np.int32), [len(mesh.faces) for mesh in meshes.values()]),
         )
 
     def in_camera(self, view: View) -> Float[Array, "vertices 3"]:

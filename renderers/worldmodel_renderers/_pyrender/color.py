@@ -3,7 +3,7 @@
 import numpy as np
 
 from .._formulas import FLOOR_GREY, SKY
-from .._geometry import tessellate
+from .._geometry import face_planes, tessellate
 from .._protocol import Images, Setup, View
 from ..shapes import Mesh
 from .context import pyrender
@@ -29,7 +29,7 @@ class ColorPass:
         self._light = self._scene.add(pyrender.DirectionalLight(intensity=np.pi))
         self._bodies = [self._scene.add(_painted(tessellate(shape))) for shape in setup.shapes]
         self._floor = self._scene.add(_painted(floor_rings(setup)))
-        self._renderer = pyrender.Renderer(setup.width, setup.height)
+        self._renderer = _Renderer(setup.width, setup.height)
 
     def render_batch(self, views: View, out: Images) -> None:
         models, floors = scaled(views), floor_below_camera(views.world)
@@ -48,8 +48,10 @@ class ColorPass:
             self._light.matrix = _with_z_along(views.light_direction[frame])
             out["rgb"][frame], _ = self._renderer.render(self._scene, pyrender.RenderFlags.OFFSCREEN)
 
-    def close(self) -> None:
-        self._renderer.delete()
+
+class _Renderer(pyrender.Renderer):
+    def __del__(self) -> None:
+        """Leave everything to the context. pyrender would delete by number from whichever one is current."""
 
 
 def _place(node: pyrender.Node, model: np.ndarray, color: np.ndarray, present: bool) -> None:
@@ -83,10 +85,7 @@ def _painted(mesh: Mesh) -> pyrender.Mesh:
 
 def _corner_normals(mesh: Mesh) -> np.ndarray:
     """Smooth where a vertex's normal is within 25° of its face's, and creased elsewhere."""
-    a, b, c = np.moveaxis(mesh.vertices[mesh.faces].astype(float), 1, 0)
-    weighted, summed = np.cross(b - a, c - a)[:, None], np.zeros(mesh.vertices.shape)
-    np.add.at(summed, mesh.faces, weighted)
-    flat, smooth = (
-        n / (np.linalg.norm(n, axis=-1, keepdims=True) + 1e-30) for n in (weighted, summed[mesh.faces])
-    )
+    flat, smooth = face_planes(mesh)[:, None, :3], np.zeros(mesh.vertices.shape)
+    np.add.at(smooth, mesh.faces, flat)
+    smooth = (smooth / np.linalg.norm(smooth, axis=1, keepdims=True).clip(1e-9))[mesh.faces]
     return np.where(np.sum(flat * smooth, axis=-1, keepdims=True) > np.cos(np.radians(25)), smooth, flat)

@@ -2,7 +2,7 @@
 
 import os
 import threading
-from typing import Any
+import weakref
 
 HELP = (
     "It needs OpenGL through EGL. On Debian or Ubuntu run: apt-get install libegl1 libegl-mesa0 libgl1 "
@@ -15,6 +15,9 @@ _chosen = os.environ.get("PYOPENGL_PLATFORM")
 os.environ["PYOPENGL_PLATFORM"] = "egl"
 try:
     import pyrender
+
+    # isort: split
+    # Only now, as pyrender has switched a PyOpenGL that was imported earlier over to EGL.
     from OpenGL import EGL, GL
     from OpenGL.arrays import ArrayDatatype, ctypesparameters
     from pyrender.platforms import egl
@@ -37,24 +40,31 @@ _starting = threading.Lock()
 
 
 class Context:
-    """An OpenGL context that is current on the thread which made it. `EGL_DEVICE_ID` chooses the device."""
+    """An OpenGL context, current within `with`. `EGL_DEVICE_ID` chooses the device.
+
+    Closing it, or losing the last reference to it, frees everything that was made in it.
+    """
 
     def __init__(self) -> None:
+        platform = None
         try:
             with _starting:
-                device = egl.get_device_by_index(int(os.environ.get("EGL_DEVICE_ID", "0")))
-                self._platform: Any = egl.EGLPlatform(1, 1, device)
-                self._platform.init_context()
+                platform = egl.EGLPlatform(
+                    1, 1, egl.get_device_by_index(int(os.environ.get("EGL_DEVICE_ID", "0")))
+                )
+                platform.init_context()
+            self._display, self._context = platform._egl_display, platform._egl_context
         except Exception as error:
             raise ValueError(f"the renderer 'pyrender' cannot start: {error}. {HELP}") from error
+        finally:
+            # pyrender's own clean-up would terminate the display, and with it every context in the process.
+            if platform is not None:
+                platform._egl_display = None
+        self.close = weakref.finalize(self, EGL.eglDestroyContext, self._display, self._context)
+        self.close.atexit = False
 
-    def enter(self) -> None:
-        self._platform.make_current()
+    def __enter__(self) -> None:
+        EGL.eglMakeCurrent(self._display, EGL.EGL_NO_SURFACE, EGL.EGL_NO_SURFACE, self._context)
 
-    def close(self) -> None:
-        # pyrender's own clean-up terminates the display, and with it every other context in the process.
-        display = self._platform._egl_display
-        EGL.eglMakeCurrent(display, EGL.EGL_NO_SURFACE, EGL.EGL_NO_SURFACE, EGL.EGL_NO_CONTEXT)
-        EGL.eglDestroyContext(display, self._platform._egl_context)
-        EGL.eglReleaseThread()
-        self._platform._egl_display = None
+    def __exit__(self, *_: object) -> None:
+        EGL.eglMakeCurrent(self._display, EGL.EGL_NO_SURFACE, EGL.EGL_NO_SURFACE, EGL.EGL_NO_CONTEXT)

@@ -15,7 +15,7 @@ from .. import _formulas
 
 # Kernels allocate nothing, so they can do without reference counts, which threads would contend for. There is
 # no fast-math: two triangles must round their shared edge alike.
-_OPTIONS = {"error_model": "numpy", "_nrt": False}
+_OPTIONS: dict[str, Any] = {"error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
 
 inner = register_jitable(**_OPTIONS)
 inlined = register_jitable(forceinline=True, **_OPTIONS)
@@ -29,9 +29,9 @@ def kernel(function: Callable[..., None]) -> Callable[..., None]:
     # numba notices changes to a function's own file only. The name keys its cache, so let it cover the rest.
     function.__qualname__ += f"_{_DIGEST:08x}"
     try:
-        return numba.njit(function, nogil=True, cache=True, no_cfunc_wrapper=True, **_OPTIONS)
+        return numba.njit(function, nogil=True, cache=True, **_OPTIONS)
     except RuntimeError:
-        return numba.njit(function, nogil=True, no_cfunc_wrapper=True, **_OPTIONS)
+        return numba.njit(function, nogil=True, **_OPTIONS)
 
 
 for _, formula in inspect.getmembers(_formulas, inspect.isfunction):

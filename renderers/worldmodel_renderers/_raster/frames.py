@@ -54,7 +54,7 @@ def canvas_of(canvases: Canvas, frame: int) -> Canvas:
 
 @inlined
 def window_of(lens: Lens, views: View, frame: int) -> Lens:
-    top, left = np.int64(views.corner[frame, 0]), np.int64(views.corner[frame, 1])
+    top, left = views.corner[frame, 0], views.corner[frame, 1]
     return Lens(lens.fx, lens.fy, lens.cx, lens.cy, lens.near, lens.far, top, left)
 
 

@@ -7,6 +7,7 @@ from .._formulas import (
     HUGE,
     ONE,
     ZERO,
+    Value,
     Vector,
     along,
     box_span,
@@ -150,7 +151,7 @@ def _tangents(x: float, z: float, radius: float) -> tuple[float, float]:
 
 
 @inlined
-def pixels_between(low: float, high: float, size: int) -> tuple[int, int]:
+def pixels_between(low: Value, high: Value, size: int) -> tuple[int, int]:
     """The range of pixels, of `size`, whose centres lie from `low` to `high`."""
     start, stop, end = np.ceil(low), np.floor(high) + 1.0, np.float64(size)
     return int(xp.minimum(xp.maximum(start, 0.0), end)), int(xp.minimum(xp.maximum(stop, 0.0), end))

@@ -31,7 +31,7 @@ class Lens(NamedTuple):
 
     @classmethod
     def of(cls, setup: Setup) -> Self:
-        return cls(*np.float32([setup.fx, setup.fy, setup.cx, setup.cy, setup.near, setup.far]))
+        return cls(*np.array([setup.fx, setup.fy, setup.cx, setup.cy, setup.near, setup.far], np.float32))
 
 
 class Bodies(NamedTuple):
@@ -145,5 +145,5 @@ def _starts(counts: list[int]) -> np.ndarray:
 
 
 def _join(arrays: list[np.ndarray], columns: int, dtype: type) -> np.ndarray:
-    rows = [np.reshape(array, (-1, columns)).astype(dtype) for array in arrays]
+    rows: list[np.ndarray] = [np.reshape(array, (-1, columns)).astype(dtype) for array in arrays]
     return np.ascontiguousarray(np.concatenate([np.empty((0, columns), dtype), *rows]))

@@ -11,7 +11,7 @@ Two triangles evaluate their shared edge to exactly opposite values, so they lea
 import numpy as np
 from numba.cpython.unsafe.numbers import trailing_zeros
 
-from .._formulas import ONE, TINY, ZERO, Vector, along, column, cross, dot, placement, rotate, times
+from .._formulas import ONE, TINY, ZERO, Value, Vector, along, column, cross, dot, placement, rotate, times
 from .compiler import inlined, inner, xp
 from .solids import pixels_between, wins
 from .tables import BLOCK, Bodies, Canvas, Lens, MeshScratch
@@ -101,7 +101,7 @@ def _cell(coordinate: np.float32, start: int, size: int) -> np.int32:
 
 
 @inner
-def _keep_front(bodies: Bodies, body: int, eye: Vector, kept: np.ndarray) -> int:
+def _keep_front(bodies: Bodies, body: int, eye: Vector, kept: np.ndarray) -> np.int64:
     planes, first = bodies.planes, bodies.first_face[body]
     x, y, z, offset = planes[0, first:], planes[1, first:], planes[2, first:], planes[3, first:]
     for face in range(len(kept)):
@@ -115,7 +115,7 @@ def _keep_front(bodies: Bodies, body: int, eye: Vector, kept: np.ndarray) -> int
 
 
 @inner
-def _keep_covering(faces: np.ndarray, cells: np.ndarray, kept: np.ndarray) -> int:
+def _keep_covering(faces: np.ndarray, cells: np.ndarray, kept: np.ndarray) -> np.int64:
     count = np.uint64(0)
     for k in range(len(kept)):
         face = kept[k]
@@ -137,7 +137,7 @@ def _gather(faces: np.ndarray, projected: np.ndarray, kept: np.ndarray, block: n
 
 
 @inner
-def _find_masks(lens: Lens, shape: tuple[int, int], block: np.record, count: int) -> int:
+def _find_masks(lens: Lens, shape: tuple[int, int], block: np.record, count: int) -> np.int64:
     """Give each triangle its tile and its mask, list those that cover anything in `order`, and count them."""
     first_row, first_col = np.float32(lens.top), np.float32(lens.left)
     last_row, last_col = np.float32(lens.top + shape[0] - 1), np.float32(lens.left + shape[1] - 1)
@@ -171,7 +171,7 @@ def _row_mask(
     across: np.float32,
     down: np.float32,
     row: int,
-) -> int:
+) -> np.int32:
     mask = np.int32(0)
     for col in range(TILE):
         weights = _weights(a, b, c, top + np.float32(row), left + np.float32(col))
@@ -188,11 +188,11 @@ def _weights(a: Vector, b: Vector, c: Vector, v: np.float32, u: np.float32) -> V
 
 
 @inlined
-def _fill_tile(lens: Lens, block: np.record, k: int, body: int, canvas: Canvas) -> None:
+def _fill_tile(lens: Lens, block: np.record, k: Value, body: int, canvas: Canvas) -> None:
     a, b, c, mask = _corner(block, 0, k), _corner(block, 1, k), _corner(block, 2, k), np.int64(block.mask[k])
     inverse_depths = ONE / a[2], ONE / b[2], ONE / c[2]
     while mask:
-        bit = trailing_zeros(mask)
+        bit = trailing_zeros(mask)  # type: ignore[call-arg, var-annotated]
         mask &= mask - 1
         v, u = block.top[k] + np.float32(bit // TILE), block.left[k] + np.float32(bit % TILE)
         weights = _weights(a, b, c, v, u)
@@ -217,17 +217,12 @@ def _fill_spans(lens: Lens, a: Vector, b: Vector, c: Vector, body: int, face: in
     # Each is linear in (u, v, 1) and positive inside the triangle, and their sum is 1 / z.
     edges = times(cross(b, c), 1 / volume), times(cross(c, a), 1 / volume), times(cross(a, b), 1 / volume)
     plane = along(along(edges[0], edges[1], 1.0), edges[2], 1.0)
+    limits = _limit(edges[0]), _limit(edges[1]), _limit(edges[2])
     for row in range(top, bottom):
-        low, high = -np.inf, np.inf
-        for slope, rise, offset in edges:
-            at_zero = rise * row + offset
-            if slope > 0.0:
-                low = xp.maximum(low, -at_zero / slope)
-            elif slope < 0.0:
-                high = xp.minimum(high, -at_zero / slope)
-            elif at_zero < -1e-12:
-                high = -np.inf
-        left, right = pixels_between(low - 1e-7, high + 1e-7, canvas.depth.shape[1])
+        low, high = _narrow(
+            _narrow(_narrow((-np.inf, np.inf), limits[0], row), limits[1], row), limits[2], row
+        )
+        left, right = pixels_between(low, high, canvas.depth.shape[1])
         depths, labels, faces = canvas.depth[row, left:], canvas.label[row, left:], canvas.face[row, left:]
         at_zero = plane[1] * row + plane[2]
         for col in range(right - left):
@@ -239,7 +234,22 @@ def _fill_spans(lens: Lens, a: Vector, b: Vector, c: Vector, body: int, face: in
 
 
 @inlined
-def _corner(block: np.record, corner: int, k: int) -> Vector:
+def _limit(edge: Vector) -> Vector:
+    """An edge, moved out by a millionth of a pixel to cover rounding, in a form that needs no more division."""
+    slope, rise, offset = edge
+    return -1 / xp.where(abs(slope) < 1e-100, 1e-100, slope), rise, offset + 1e-6 * (abs(slope) + abs(rise))
+
+
+@inlined
+def _narrow(span: tuple[float, float], limit: Vector, row: int) -> tuple[float, float]:
+    """The part of a span of columns that is on the inner side of an edge."""
+    crossing = limit[0] * (limit[1] * row + limit[2])
+    low, high = xp.where(limit[0] < 0.0, crossing, -np.inf), xp.where(limit[0] < 0.0, np.inf, crossing)
+    return xp.maximum(span[0], low), xp.minimum(span[1], high)
+
+
+@inlined
+def _corner(block: np.record, corner: int, k: Value) -> Vector:
     return block.u[corner, k], block.v[corner, k], block.z[corner, k]
 
 
