@@ -12,10 +12,24 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
-from .layout import Group, Layout
-from .shapes import FAR, Manifold, Separation, Shape
-from .state import Material, Motion
-from .vectors import Indices, Scalar, Vector, dot, length, take
+from .layout import Layout
+from .primitives import rough_separation
+from .shapes import FAR, Shape
+from .state import Material
+from .vectors import (
+    Indices,
+    Scalar,
+    Seconds,
+    Tree,
+    Vector,
+    concatenate,
+    dot,
+    evaluated_once,
+    join,
+    length,
+    take,
+    take_all,
+)
 
 
 class Contacts(NamedTuple):
@@ -31,7 +45,7 @@ class Contacts(NamedTuple):
     a: Indices
     b: Indices
     normal: Float[Array, "3 contacts lanes"]
-    arms: tuple[Vector, Vector]
+    arms: Float[Array, "3 2 contacts lanes"]
     gap: Float[Array, "contacts lanes"]
     material: Material
 
@@ -40,129 +54,114 @@ class Parts(NamedTuple):
     """Every part as it stands at the start of a substep. `shape.position` is relative to its centre of mass."""
 
     shape: Shape
-    present: Bool[Array, "parts lanes"]
-    motion: Motion
-    material: Material
-    floor_material: Material
+    center: Vector
+    velocity: Vector
+    angular_velocity: Vector
 
 
 def near_pairs(
-    layout: Layout, parts: Parts, reach: Float[Array, " lanes"]
+    layout: Layout, parts: Parts, present: Bool[Array, "parts lanes"], reach: Float[Array, " lanes"]
 ) -> list[Bool[Array, "pairs lanes"]]:
     """For each group, the pairs whose bounding balls are within `reach` of each other."""
-    center = parts.motion.position + parts.shape.position
-    bound = jnp.where(parts.present, 1.02 * parts.shape.bound + reach / 2, -FAR)
+    center = parts.center + parts.shape.position
+    bound = jnp.where(present, 1.02 * parts.shape.bound + reach / 2, -FAR)
     balls = jnp.concatenate([center, bound[None]])
 
-    def near(group: Group) -> Array:
-        if group.on_floor:
-            return take(parts.present, group.a)
-        a, b = take(balls, group.a), take(balls, group.b)
-        return length(a[:3] - b[:3]) < a[3] + b[3]
-
-    return [near(group) for group in layout.groups]
+    first, second = (np.concatenate([getattr(group, side) for group in layout.groups]) for side in "ab")
+    a, b = jnp.unstack(take(balls, np.concatenate([first, second])).reshape(4, 2, len(first), -1), axis=1)
+    # A part is paired with itself against the floor, which is then always near.
+    near = length(a[:3] - b[:3]) < a[3] + b[3]
+    return jnp.split(near, np.cumsum([len(group.a) for group in layout.groups])[:-1])
 
 
 def find_contacts(
-    layout: Layout, capacity: tuple[int, ...], parts: Parts, near: list[Array], duration: float
+    layout: Layout,
+    capacity: tuple[int, ...],
+    parts: Parts,
+    material: Material,
+    floor_material: Material,
+    near: list[Array],
+    duration: Seconds,
 ) -> Contacts:
     """The contacts of all near pairs, which must fit into `capacity`, during the next `duration` seconds."""
-    found = [
-        _group_contacts(layout, group, room, parts, is_near, duration)
-        for group, room, is_near in zip(layout.groups, capacity, near, strict=True)
-    ]
+    pairs = [_listed(is_near, room) for is_near, room in zip(near, capacity, strict=True)]
+    listed = list(zip(layout.groups, pairs, strict=True))
+    first, second = (join([_lookup(getattr(group, side), some) for group, some in listed]) for side in "ab")
+    is_near = concatenate([take(flags, some) for flags, some in zip(near, pairs, strict=True)])
+    both = take_all(parts, join([first, second]))
+    a, b = _items(both, 0, len(first)), _items(both, len(first), 2 * len(first))
 
-    def join(*arrays: Array) -> Array | np.ndarray:
-        if all(isinstance(x, np.ndarray) for x in arrays):
-            return np.concatenate(arrays)
-        return jnp.concatenate(arrays, axis=max(arrays[0].ndim - 2, 0))
+    # All is relative to the centre of mass of `b`, which keeps its precision far from the world's origin.
+    offset, velocity = a.center - b.center, a.velocity - b.velocity
+    rough = rough_separation(a.shape._replace(position=a.shape.position + offset), b.shape)
+    time = jnp.clip(_time_to_close(*rough, velocity), 0.0, duration)
+    offset = evaluated_once(offset + time * velocity)
+    moved = a.shape._replace(position=a.shape.position + offset)
+    turn = duration * length(a.angular_velocity - b.angular_velocity * (first != second)[:, None])
 
-    return jax.tree.map(join, *found)
-
-
-def _group_contacts(
-    layout: Layout, group: Group, room: int, parts: Parts, near: Array, duration: float
-) -> Contacts:
-    pairs: Indices = np.arange(room, dtype=np.int32)
-    if room < len(group.a):
-        # Ties go to the earlier pair, so sums keep their order whatever else is near.
-        pairs = jax.lax.top_k(near.any(axis=1).astype(jnp.float32), room)[1]
-        near = take(near, pairs)
-    first, second = _lookup(group.a, pairs), _lookup(group.b, pairs)
-    a, b = (_select(layout, parts, *side) for side in ((group.a, first), (group.b, second)))
-
-    if group.on_floor:
-        manifold, arms = _against_floor(group, a, duration)
-        material = a.floor_material
-    else:
-        manifold, arms = _between(group, a, b, near, duration)
-        material = Material(
-            jnp.maximum(a.material.friction, b.material.friction),
-            jnp.maximum(a.material.rolling_friction, b.material.rolling_friction),
-            (a.material.restitution + b.material.restitution) / 2,
+    found, slots, owners, start = [], [], [], 0
+    for group, some in listed:
+        end = start + len(some)
+        shape_a, shape_b, *rest = _items((moved, b.shape, is_near, turn), start, end)
+        shape_a = _with_hull(layout, shape_a, group.a, first[start:end])
+        shape_b = _with_hull(layout, shape_b, group.b, second[start:end])
+        found.append(
+            [x.reshape(*x.shape[:-3], -1, x.shape[-1]) for x in group.collide(shape_a, shape_b, *rest)]
         )
+        for point in range(group.collider.points):
+            slots.append(group.first_slot + point * len(group.a) + some)
+            owners.append(np.arange(start, end, dtype=np.int32))
+        start = end
 
-    def flat(x: Array) -> Array:
-        return x.reshape(*x.shape[:-3], -1, x.shape[-1])
+    point, normal, gap = (jnp.concatenate(values, axis=-2) for values in zip(*found, strict=True))
+    height = a.center[2] * (first == second)[:, None]
+    owner = join(owners)
+    offset, velocity, time, height, is_near = take_all((offset, velocity, time, height, is_near), owner)
+    in_use = is_near & (gap < FAR / 2)
 
-    points = np.arange(group.collider.points, dtype=np.int32)[:, None]
-    return Contacts(
-        slot=(group.first_slot + len(group.a) * points + pairs).reshape(-1),
-        a=(0 * points + _lookup(layout.body, first)).reshape(-1),
-        b=(0 * points + _lookup(layout.body, second)).reshape(-1),
-        normal=flat(manifold.normal),
-        arms=(flat(arms[0]), flat(arms[1])),
-        gap=flat(jnp.where(near, manifold.gap, FAR)),
-        material=Material(*(jnp.tile(x, (len(points), 1)) for x in material)),
-    )
+    # The two arms must meet when the point touches, or its impulse would change the angular momentum.
+    later = jnp.clip(_time_to_close(normal, gap, velocity), -time, duration - time)
+    left = jnp.where(in_use, gap, 0.0) + later * dot(normal, velocity)
+    arms = jnp.stack([point - offset, point + later * velocity - left * normal], axis=1)
+    gap = evaluated_once(jnp.where(in_use, gap + height - time * dot(normal, velocity), FAR))
 
-
-def _against_floor(group: Group, a: Parts, duration: float) -> tuple[Manifold, tuple[Array, Array]]:
-    manifold = group.collider.manifold(a.shape, duration * length(a.motion.angular_velocity))
-    return manifold._replace(gap=manifold.gap + a.motion.position[2]), (manifold.point, manifold.point)
-
-
-def _between(
-    group: Group, a: Parts, b: Parts, near: Array, duration: float
-) -> tuple[Manifold, tuple[Array, Array]]:
-    """Works around the centre of mass of `b`, which keeps its precision far from the world's origin."""
-    separation = group.collider.separation
-    assert separation is not None
-    offset, velocity = a.motion.position - b.motion.position, a.motion.velocity - b.motion.velocity
-
-    def moved(time: Scalar) -> Shape:
-        return a.shape._replace(position=a.shape.position + offset + time * velocity)
-
-    def advance(carry: tuple[Separation, Scalar], again: Array) -> tuple[tuple[Separation, Scalar], None]:
-        last, _ = carry
-        closing = jnp.maximum(-dot(last.normal, velocity), 0.0)
-        # The gap over the closing speed, but zero for a resting contact, where both are noise.
-        time = jnp.clip(last.distance * closing / (closing**2 + 1e-4), 0.0, duration)
-        wanted = near & (time * length(velocity) > 1e-4 * a.shape.bound)
-        time = jnp.where(wanted, time, 0.0)
-        new = separation(moved(time), b.shape, jnp.where(again, wanted, near))
-        return (jax.tree.map(lambda x, old: jnp.where(again & ~wanted, old, x), new, last), time), None
-
-    zero = jnp.zeros_like(offset)
-    (apart, time), _ = jax.lax.scan(
-        advance, (Separation(zero, zero[0], zero), zero[0]), np.array([False, True])
-    )
-
-    turn = duration * length(a.motion.angular_velocity - b.motion.angular_velocity)
-    point, normal, gap = group.collider.manifold(moved(time), b.shape, apart, turn)
-    used = gap < FAR / 2
-    arms = point - (offset + time * velocity)[:, None], point - jnp.where(used, gap, 0.0) * normal
-    return Manifold(point, normal, gap - time * dot(normal, velocity)), arms
+    first, second = _lookup(first, owner), _lookup(second, owner)
+    bodies = _lookup(layout.body, first), _lookup(layout.body, second)
+    return Contacts(join(slots), *bodies, normal, arms, gap, _mix(material, floor_material, first, second))
 
 
-def _select(layout: Layout, parts: Parts, possible: np.ndarray, chosen: Indices) -> Parts:
-    selected = jax.tree.map(lambda x: take(x, chosen), parts)
+def _time_to_close(normal: Vector, gap: Scalar, velocity: Vector) -> Scalar:
+    """The gap over the closing speed, but zero for a resting contact, where both are noise."""
+    closing = jnp.maximum(-dot(normal, velocity), 0.0)
+    return gap * closing / (closing**2 + 1e-4)
+
+
+def _items(tree: Tree, start: int, end: int) -> Tree:
+    return jax.tree.map(lambda x: jax.lax.slice_in_dim(x, start, end, axis=-2), tree)
+
+
+def _with_hull(layout: Layout, shape: Shape, possible: np.ndarray, chosen: Indices) -> Shape:
     if not layout.is_hull[possible].any():
-        return selected
-    vertices = jnp.asarray(layout.vertices, float)[:, :, chosen]
-    return selected._replace(shape=selected.shape._replace(vertices=vertices))
+        return shape
+    return shape._replace(vertices=jnp.asarray(layout.vertices, float)[:, :, chosen])
 
 
-def _lookup(table: np.ndarray, indices: Indices) -> Indices:
+def _listed(near: Bool[Array, "pairs lanes"], room: int) -> Indices:
+    """As many pairs as there is room for, among them all that are near in any lane."""
+    if room == len(near):
+        return np.arange(room, dtype=np.int32)
+    # Ties go to the earlier pair, so sums keep their order whatever else is near.
+    return jax.lax.top_k(near.any(axis=1).astype(jnp.float32), room)[1]
+
+
+def _mix(material: Material, floor_material: Material, a: Indices, b: Indices) -> Material:
+    """The higher frictions and the mean restitution of parts `a` and `b`."""
+    table = jnp.concatenate([jnp.stack(material), jnp.stack(floor_material)], axis=1)
+    shift = (a == b) * len(material.friction)
+    first, second = jnp.split(take(table, join([a + shift, b + shift])), 2, axis=1)
+    return Material(*jnp.unstack(jnp.maximum(first, second)[:2]), (first[2] + second[2]) / 2)
+
+
+def _lookup(table: Indices, indices: Indices) -> Indices:
     """Stays in NumPy when it can, so that XLA sees constant indices."""
     return table[indices] if isinstance(indices, np.ndarray) else jnp.asarray(table)[indices]

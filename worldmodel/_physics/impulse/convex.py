@@ -14,9 +14,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from .patches import Patch, overlap, without_spare
+from .patches import Patch, overlap
 from .primitives import ball_at, on_floor
-from .shapes import Manifold, Separation, Shape
+from .shapes import Manifold, Separation, Shape, with_nearest
 from .vectors import (
     TINY,
     Frame,
@@ -77,15 +77,14 @@ def convex_manifold(a: Shape, b: Shape, apart: Separation, turn: Scalar) -> Mani
     point, normal, gap = overlap(Patch(on_a, on_a + widen), Patch(on_b, on_b + widen), frame)
 
     # A patch of a curved surface is not quite flat, but no part of it can be nearer than the nearest point.
-    gap = jnp.concatenate([jnp.maximum(gap[:4], apart.distance), apart.distance[None]])
-    point = jnp.concatenate([point[:, :4], apart.point[:, None]], axis=1)
-    return without_spare(Manifold(point, normal, gap), size)
+    return with_nearest(Manifold(point, normal, jnp.maximum(gap, apart.distance)), apart, size)
 
 
 def convex_on_floor(a: Shape, turn: Scalar) -> Manifold:
     up = jnp.broadcast_to(constant([0, 0, 1], a.half), a.half.shape)
-    points = jnp.concatenate([_patch(a, frame_around(up), -1, turn), a.support(-up)[:, None]], axis=1)
-    return without_spare(on_floor(points, a.radius), a.bound)
+    lowest = a.support(-up)
+    patch = on_floor(_patch(a, frame_around(up), -1, turn), a.radius)
+    return with_nearest(patch, Separation(up, lowest[2], lowest), a.bound)
 
 
 def _search(a: Shape, b: Shape, clearance: Scalar, wanted: Array) -> _Search:

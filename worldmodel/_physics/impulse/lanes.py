@@ -24,6 +24,8 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 from jaxtyping import Array, Float
 
+from .vectors import concatenate
+
 Input = TypeVar("Input")
 Output = TypeVar("Output")
 
@@ -76,8 +78,7 @@ class _Packing:
 
     def pack(self, values: Any) -> Array:
         pairs = zip(jax.tree.leaves(values), self.shapes, strict=True)
-        rows = [x.reshape(math.prod(shape), *x.shape[len(shape) :]) for x, shape in pairs]
-        return jnp.concatenate(rows, dtype=float)
+        return concatenate([x.reshape(math.prod(s), *x.shape[len(s) :]).astype(float) for x, s in pairs])
 
     def unpack(self, packed: Array) -> Any:
         rows = jnp.split(packed, np.cumsum([math.prod(shape) for shape in self.shapes])[:-1])

@@ -7,10 +7,12 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
+from jaxtyping import Array
 from numpy.typing import NDArray
 
 from . import convex, primitives
-from .shapes import Manifold, Separation
+from .shapes import Manifold, Separation, Shape
+from .vectors import Scalar
 
 
 class Kind(enum.IntEnum):
@@ -39,11 +41,11 @@ class Collider(NamedTuple):
     separation: Callable[..., Separation] | None = None
 
 
-_CONVEX = Collider(5, convex.convex_manifold, convex.convex_separation)
+_CONVEX = Collider(9, convex.convex_manifold, convex.convex_separation)
 _CLOSED_FORM = {
     Kind.SPHERE: Collider(1, primitives.ball_manifold, primitives.ball_separation),
     Kind.CAPSULE: Collider(3, primitives.capsule_manifold, primitives.capsule_separation),
-    Kind.BOX: Collider(5, primitives.box_manifold, primitives.box_separation),
+    Kind.BOX: Collider(8, primitives.box_manifold, primitives.box_separation),
 }
 _ON_FLOOR = {
     Kind.SPHERE: Collider(1, primitives.ball_on_floor),
@@ -70,6 +72,12 @@ class Group:
     @property
     def on_floor(self) -> bool:
         return self.collider.separation is None
+
+    def collide(self, a: Shape, b: Shape, near: Array, turn: Scalar) -> Manifold:
+        """The contact points of pairs that `turn` by this angle against each other in a substep."""
+        if self.collider.separation is None:
+            return self.collider.manifold(a, turn)
+        return self.collider.manifold(a, b, self.collider.separation(a, b, near), turn)
 
 
 class Layout:

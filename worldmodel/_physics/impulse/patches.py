@@ -1,8 +1,8 @@
 """Contact points between two flat patches that face each other.
 
-Seen along the normal, two convex quadrilaterals overlap in a polygon of up to eight corners. The corners
-furthest along four fixed tangents carry a resting body, and keep their order from one substep to the next, so
-the solver can start from its last answer. A fifth point is used when something lies deeper than those.
+Seen along the normal, two convex quadrilaterals overlap in a polygon. Each of its corners is where one of their
+eight edges enters the other patch, so there is one contact point for each edge. The points keep their meaning
+from one substep to the next, which lets the solver start from its last answer.
 """
 
 from typing import NamedTuple
@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from .shapes import FAR, Manifold
-from .vectors import Frame, Scalar, cross, dot, largest, one_hot, ratio, smallest, to_local, to_world
+from .vectors import Frame, cross, evaluated_once, largest, ratio, smallest, to_local
 
 
 class Patch(NamedTuple):
@@ -27,31 +27,20 @@ class Patch(NamedTuple):
 
 
 def overlap(a: Patch, b: Patch, frame: Frame) -> Manifold:
-    """The four outermost corners of the overlap, and then its deepest. `frame` starts with the normal."""
+    """The corners of the overlap. `frame` starts with the normal."""
     # From here on a point is (height, x, y), and an axis of two holds `a` against `b`, then `b` against `a`.
     start = to_local(frame, jnp.stack([a.corners, b.corners], axis=2))
     outline = to_local(frame, jnp.stack([b.outline, a.outline], axis=2))
     entry, inside = _entry(start, outline)
-    height, x, y = jnp.unstack(start + entry * (_next(start) - start))
+    height, x, y = jnp.unstack(evaluated_once(start + entry * (_next(start) - start)))
 
     other = _height(outline, x, y)
     on_a = jnp.concatenate([height[:, 0], other[:, 1]])
     gap = on_a - jnp.concatenate([other[:, 0], height[:, 1]])
     x, y, inside = (jnp.concatenate([value[:, 0], value[:, 1]]) for value in (x, y, inside))
-
-    scores = jnp.where(inside[:, None], jnp.stack([x, y, -x, -y, -gap], axis=1), -FAR)
-    candidates = jnp.stack([on_a, x, y, jnp.where(inside, gap, FAR)], axis=1)
-    chosen = dot(one_hot(scores), candidates[:, :, None])
-    point = to_world(frame, chosen[:3])
-    return Manifold(point, jnp.broadcast_to(frame[0][:, None], point.shape), chosen[3])
-
-
-def without_spare(manifold: Manifold, size: Scalar) -> Manifold:
-    """Switch off the last point unless it is clearly the deepest. On a level face it would hop about."""
-    *others, last = jnp.unstack(manifold.gap)
-    return manifold._replace(
-        gap=jnp.stack([*others, jnp.where(last < smallest(others) - 1e-4 * size, last, FAR)])
-    )
+    normal, along, across = (axis[:, None] for axis in jnp.unstack(frame))
+    point = on_a * normal + x * along + y * across
+    return Manifold(point, jnp.broadcast_to(normal, point.shape), jnp.where(inside, gap, FAR))
 
 
 def _next(corners: Array) -> Array:
@@ -66,8 +55,8 @@ def _entry(start: Array, outline: Array) -> tuple[Array, Array]:
         offset = point[:, None] - outline[:, :, None]
         return side[1] * offset[2] - side[2] * offset[1]
 
-    first = margin(start)
-    second = jnp.roll(first, -1, axis=1)
+    first = evaluated_once(margin(start))
+    second = _next(first)
     crossing = ratio(first, first - second, 1e-16)
     enters = largest(jnp.unstack(jnp.where(first < 0, jnp.where(second < 0, 2.0, crossing), 0.0)))
     leaves = smallest(jnp.unstack(jnp.where(second < 0, crossing, 1.0)))

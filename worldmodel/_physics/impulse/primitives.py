@@ -7,19 +7,22 @@ them. A capsule touches as three balls on its axis. Two boxes are parted by the 
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from .patches import Patch, overlap, without_spare
-from .shapes import FAR, Manifold, Separation, Shape
+from .patches import Patch, overlap
+from .shapes import FAR, Manifold, Separation, Shape, with_nearest
 from .vectors import (
+    TINY,
     Scalar,
     Vector,
     constant,
     cross,
     dot,
+    evaluated_once,
     frame_around,
     largest,
     length,
     one_hot,
     ratio,
+    roll,
     sign,
     smallest,
     to_local,
@@ -40,14 +43,25 @@ def ball_manifold(a: Shape, b: Shape, apart: Separation, turn: Scalar) -> Manifo
 def ball_at(center: Vector, radius: Scalar, b: Shape) -> Separation:
     """From balls to the box and ball of `b`. There may be several for each pair."""
     half, origin = (jnp.expand_dims(x, range(1, center.ndim - 2)) for x in (b.half, b.position))
-    local = to_local(b.frame, center - origin)
+    local = evaluated_once(to_local(b.frame, center - origin))
     beyond = jnp.abs(local) - half
     outside = jnp.maximum(beyond, 0.0)
     deepest = largest(jnp.unstack(beyond))
     is_outside = deepest > 1e-7
     normal = to_world(b.frame, sign(local) * jnp.where(is_outside, unit(outside), one_hot(beyond)))
     distance = jnp.where(is_outside, length(outside), deepest) - radius - b.radius
+    normal, distance = evaluated_once(normal), evaluated_once(distance)
     return Separation(normal, distance, center - radius * normal)
+
+
+def rough_separation(a: Shape, b: Shape) -> tuple[Vector, Scalar]:
+    """A likely normal between any two shapes, and their distance along it, which is never too large.
+
+    It is the true one for a ball against a ball, a capsule or a box, and for these above the face of a box.
+    """
+    normal = ball_at(a.position, a.radius, b._replace(half=b.box)).normal
+    extent = sum(dot(shape.box, jnp.abs(to_local(shape.frame, normal))) + shape.radius for shape in (a, b))
+    return normal, dot(normal, a.position - b.position) - extent
 
 
 def capsule_separation(a: Shape, b: Shape, wanted: Array) -> Separation:
@@ -61,19 +75,14 @@ def capsule_separation(a: Shape, b: Shape, wanted: Array) -> Separation:
     ends = constant([-1, 1], middle) * jnp.ones_like(a.radius)
     knots = jnp.clip(jnp.concatenate([ends, *crossings]), -1, 1)
     points = middle[:, None] + knots * reach[:, None]
-    slopes = dot(reach, points - jnp.clip(points, -b.half[:, None], b.half[:, None]))
+    outside = points - jnp.clip(points, -b.half[:, None], b.half[:, None])
+    # A faint pull towards the middle of the box settles the cases in which a whole stretch is equally near.
+    slopes = dot(reach, outside + 1e-4 * points) / (dot(reach, reach) + TINY)
 
-    # Where the axis passes through the box, the slope is zero for a stretch, and this lands inside it.
-    level = 1e-6 * dot(reach, reach)
-    low = largest(jnp.unstack(jnp.where(slopes < -level, knots, -1.0)))
-    high = smallest(jnp.unstack(jnp.where(slopes > level, knots, 1.0)))
-    falling = largest(jnp.unstack(jnp.where(slopes < -level, slopes, -FAR)))
-    rising = smallest(jnp.unstack(jnp.where(slopes > level, slopes, FAR)))
-    flat = jnp.where(jnp.abs(slopes) <= level, 1.0, 0.0)
-    flats = dot(flat, flat)
-    nearest = jnp.where(
-        flats > 0, ratio(dot(flat, knots), flats), low + (high - low) * ratio(falling, falling - rising)
-    )
+    both = jnp.stack([knots, slopes], axis=1)
+    low, falling = largest(jnp.unstack(jnp.where(slopes[:, None] <= 0, both, constant([-1, -FAR], knots))))
+    high, rising = smallest(jnp.unstack(jnp.where(slopes[:, None] > 0, both, constant([1, FAR], knots))))
+    nearest = low + (high - low) * falling / (falling - rising)
     return ball_at(_on_axis(a, nearest), a.radius, b)
 
 
@@ -89,12 +98,9 @@ def capsule_manifold(a: Shape, b: Shape, apart: Separation, turn: Scalar) -> Man
 
     # The ends of an axis that runs through `b` could be pushed out on opposite sides.
     skewered = apart.distance < -0.9 * (a.radius + b.radius)
-    manifold = Manifold(
-        jnp.concatenate([ends.point, apart.point[:, None]], axis=1),
-        jnp.concatenate([ends.normal, apart.normal[:, None]], axis=1),
-        jnp.concatenate([jnp.where(skewered, FAR, ends.distance), apart.distance[None]]),
+    return with_nearest(
+        Manifold(ends.point, ends.normal, jnp.where(skewered, FAR, ends.distance)), apart, a.radius
     )
-    return without_spare(manifold, a.radius)
 
 
 def box_separation(a: Shape, b: Shape, wanted: Array) -> Separation:
@@ -111,7 +117,9 @@ def box_separation(a: Shape, b: Shape, wanted: Array) -> Separation:
     handicap = constant([0] * 3 + [1e-5] * 3 + [1e-4] * 9, distances) * jnp.minimum(a.bound, b.bound)
     best = one_hot(jnp.where(size > 1e-2, distances - handicap, -FAR))
     axis = unit(dot(best, axes.swapaxes(0, 1)))
-    return Separation(axis * sign(dot(axis, offset)), dot(best, distances), a.position)
+    return Separation(
+        evaluated_once(axis * sign(dot(axis, offset))), evaluated_once(dot(best, distances)), a.position
+    )
 
 
 def box_manifold(a: Shape, b: Shape, apart: Separation, turn: Scalar) -> Manifold:
@@ -119,7 +127,7 @@ def box_manifold(a: Shape, b: Shape, apart: Separation, turn: Scalar) -> Manifol
     # Boxes that are still apart may meet at edges that do not yet lie over each other.
     slack = 1e-3 * size + jnp.maximum(apart.distance, 0.0)
     faces = _face(a, apart.normal, -1, slack), _face(b, apart.normal, 1, slack)
-    return without_spare(overlap(*faces, frame_around(apart.normal)), size)
+    return overlap(*faces, frame_around(apart.normal))
 
 
 def ball_on_floor(a: Shape, turn: Scalar) -> Manifold:
@@ -143,7 +151,7 @@ def on_floor(centers: Float[Array, "3 points pairs lanes"], radius: Scalar) -> M
 def _axis_in(capsule: Shape, other: Shape) -> tuple[Vector, Vector]:
     """The middle of a capsule's axis and the way from there to one end, in the frame of `other`."""
     middle, reach = capsule.position - other.position, capsule.frame[2] * capsule.half[2]
-    return to_local(other.frame, middle), to_local(other.frame, reach)
+    return jnp.unstack(evaluated_once(to_local(other.frame, jnp.stack([middle, reach], axis=1))), axis=1)
 
 
 def _on_axis(capsule: Shape, along: Array) -> Vector:
@@ -152,10 +160,10 @@ def _on_axis(capsule: Shape, along: Array) -> Vector:
 
 def _face(box: Shape, normal: Vector, side: int, slack: Scalar | float) -> Patch:
     """The face that looks most nearly along `side * normal`."""
-    local = to_local(box.frame, normal)
+    local = evaluated_once(to_local(box.frame, normal))
     out = one_hot(jnp.abs(local))
     facing = sign(dot(out, local))
-    first, second = jnp.roll(out, 1, axis=0), facing * jnp.roll(out, 2, axis=0)
+    first, second = roll(out, 1), facing * roll(out, 2)
     around = first[:, None] * constant([1, -1, -1, 1], out) + second[:, None] * constant([1, 1, -1, -1], out)
     corners = (around + (side * facing * out)[:, None]) * box.half[:, None]
     return Patch(box.place(corners), box.place(corners + slack * around))

@@ -8,10 +8,10 @@ exactly and energy without drift, and is exact for a body that has two equal mom
 import jax
 import jax.numpy as jnp
 
-from .vectors import Quaternion, Vector, dot, frame_of, length, multiply, one_hot, to_local, unit
+from .vectors import Quaternion, Seconds, Vector, dot, frame_of, length, multiply, one_hot, to_local, unit
 
 
-def turn_freely(quaternion: Quaternion, momentum: Vector, inertia: Vector, duration: float) -> Quaternion:
+def turn_freely(quaternion: Quaternion, momentum: Vector, inertia: Vector, duration: Seconds) -> Quaternion:
     """The principal axes after `duration`, given the angular momentum in the world frame."""
     least = one_hot(-inertia)
     greatest = one_hot(jnp.where(least > 0, -jnp.inf, inertia))

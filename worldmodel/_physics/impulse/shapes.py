@@ -5,7 +5,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from .vectors import Frame, Scalar, Vector, constant, dot, sign, to_local, to_world, unit
+from .vectors import Frame, Scalar, Vector, constant, dot, sign, smallest, to_local, to_world, unit
 
 # The gap of a contact point that is not in use, in metres.
 FAR = 1e3
@@ -22,6 +22,7 @@ class Shape(NamedTuple):
         disc: The radius of the disc, which lies across z.
         radius: That of the ball.
         scale: A factor on `vertices`.
+        box: Half the edges of a box that holds the core.
         bound: The radius of a ball around `position` that holds the whole shape.
         vertices: The hull's corners, or `None` if no shape in the array has a hull.
     """
@@ -32,6 +33,7 @@ class Shape(NamedTuple):
     disc: Scalar
     radius: Scalar
     scale: Scalar
+    box: Vector
     bound: Scalar
     vertices: Float[Array, "3 corners pairs"] | None = None
 
@@ -79,6 +81,15 @@ class Manifold(NamedTuple):
     point: Float[Array, "3 points pairs lanes"]
     normal: Float[Array, "3 points pairs lanes"]
     gap: Float[Array, "points pairs lanes"]
+
+
+def with_nearest(manifold: Manifold, nearest: Separation, size: Scalar) -> Manifold:
+    """Add the nearest point, in use only if clearly nearer than the rest. On a level face it would hop about."""
+    needed = nearest.distance < smallest(jnp.unstack(manifold.gap)) - 2e-5 * size
+    last = Manifold(nearest.point, nearest.normal, jnp.where(needed, nearest.distance, FAR))
+    return Manifold(
+        *(jnp.concatenate([x, jnp.expand_dims(y, -3)], axis=-3) for x, y in zip(manifold, last, strict=True))
+    )
 
 
 def _beside(vector: Vector, many: Vector) -> Vector:

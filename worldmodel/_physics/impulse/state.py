@@ -2,11 +2,14 @@
 
 from typing import NamedTuple
 
-from jaxtyping import Array, Bool, Float
+import jax.numpy as jnp
+from jaxtyping import Array, ArrayLike, Bool, Float
+
+from ... import pose
 
 
 class Motion(NamedTuple):
-    """Where some frame of each body is and how it moves, all in the world's coordinates."""
+    """Of each body's centre of mass and principal axes, in the world's coordinates."""
 
     position: Float[Array, "3 bodies"]
     quaternion: Float[Array, "4 bodies"]
@@ -15,27 +18,19 @@ class Motion(NamedTuple):
 
 
 class Masses(NamedTuple):
-    """How each body responds to a push.
-
-    Attributes:
-        center: The centre of mass, in the body's frame.
-        axes: Turns the body's frame into the one in which `inertia` is diagonal.
-        acceleration: From gravity and applied force, in the world frame.
-    """
+    """How each body responds to a push. `acceleration` is from gravity and applied force, in the world frame."""
 
     mass: Float[Array, " bodies"]
     inertia: Float[Array, "3 bodies"]
-    center: Float[Array, "3 bodies"]
-    axes: Float[Array, "4 bodies"]
     acceleration: Float[Array, "3 bodies"]
     moves: Bool[Array, " bodies"]
 
 
 class Geometry(NamedTuple):
-    """Each part's place in its body's frame, and its sizes, which `Shape` explains."""
+    """Each part's place among the principal axes of its body, and its sizes, which `Shape` explains."""
 
     position: Float[Array, "3 parts"]
-    quaternion: Float[Array, "4 parts"]
+    frame: Float[Array, "3 3 parts"]
     half: Float[Array, "3 parts"]
     disc: Float[Array, " parts"]
     radius: Float[Array, " parts"]
@@ -56,7 +51,8 @@ class Problem(NamedTuple):
 
     Attributes:
         floor_material: What holds between each part and the floor.
-        impulses: Along the normal and two tangents of every contact slot in the last substep, or zeros.
+        impulses: What every contact slot did in the last substep, or zeros.
+        dt: Replaces the stepper's own, which still sets the number of substeps.
     """
 
     motion: Motion
@@ -64,12 +60,22 @@ class Problem(NamedTuple):
     geometry: Geometry
     material: Material
     floor_material: Material
-    impulses: Float[Array, "3 slots"]
+    impulses: Float[Array, "6 slots"]
+    dt: Float[Array, ""] | None = None
 
 
 class Result(NamedTuple):
     """The output of a step. The diagonal of `touched` says which bodies touched the floor."""
 
     motion: Motion
-    impulses: Float[Array, "3 slots"]
+    impulses: Float[Array, "6 slots"]
     touched: Bool[Array, "bodies bodies"]
+
+
+def shifted(motion: Motion, offset: Float[ArrayLike, "bodies 7"]) -> Motion:
+    """The motion of other frames, which are fixed to the same bodies at the poses `offset`."""
+    before = jnp.concatenate([motion.position, motion.quaternion]).T
+    arm = pose.rotate(before[:, 3:], jnp.asarray(offset)[:, :3]).T
+    velocity = motion.velocity + jnp.cross(motion.angular_velocity, arm, axis=0)
+    quaternion = pose.quaternion_multiply(before[:, 3:], jnp.asarray(offset)[:, 3:]).T
+    return Motion(motion.position + arm, quaternion, velocity, motion.angular_velocity)

@@ -1,4 +1,4 @@
-"""A whole step: into the frames of the centres of mass, through the substeps, and back."""
+"""A whole step: equal substeps, each of which finds contacts, solves them and moves the bodies."""
 
 import math
 from functools import partial
@@ -18,21 +18,22 @@ from .state import Geometry, Masses, Motion, Problem, Result
 from .substep import Bodies, kicks
 from .vectors import (
     Quaternion,
+    Seconds,
     Vector,
     add_up,
-    conjugate,
-    cross,
+    constant,
+    evaluated_once,
     frame_of,
     length,
-    multiply,
     take,
+    take_all,
     to_local,
     to_world,
     unit,
 )
 
 # The longest substep, in seconds.
-MAX_SUBSTEP = 0.008
+MAX_SUBSTEP = 0.01
 
 
 class _State(NamedTuple):
@@ -42,20 +43,20 @@ class _State(NamedTuple):
     quaternion: Quaternion
     velocity: Vector
     momentum: Vector
-    impulses: Float[Array, "3 slots lanes"]
+    impulses: Float[Array, "6 slots lanes"]
     touches: Float[Array, "bodies*bodies lanes"]
 
 
 class Stepper:
-    """Advances one sample by `dt`, under any JAX transformation."""
+    """Advances one sample by `dt`, under any JAX transformation. Ignore the result for a body that cannot move."""
 
     def __init__(self, layout: Layout, dt: float) -> None:
         self.layout = layout
         self._step = Lanewise(partial(_step, layout, dt), layout.tile)
 
-    def no_impulses(self) -> Float[Array, "3 slots"]:
+    def no_impulses(self) -> Float[Array, "6 slots"]:
         """A cold start for `Problem.impulses`."""
-        return jnp.zeros((3, self.layout.slots))
+        return jnp.zeros((6, self.layout.slots))
 
     def __call__(self, problem: Problem) -> Result:
         touched = np.zeros((self.layout.bodies,) * 2, bool)
@@ -65,30 +66,21 @@ class Stepper:
 def _step(layout: Layout, dt: float, problem: Problem) -> Result:
     given, masses = problem.motion, _harmless(problem.masses)
     quaternion = unit(given.quaternion)
-    arm = to_world(frame_of(quaternion), masses.center)
-    quaternion = multiply(quaternion, masses.axes)
     frame = frame_of(quaternion)
-    spin = jnp.where(masses.moves, given.angular_velocity, 0.0)
-    state = _State(
-        position=given.position + arm,
-        quaternion=quaternion,
-        velocity=jnp.where(masses.moves, given.velocity + cross(spin, arm), 0.0),
-        momentum=to_world(frame, masses.inertia * to_local(frame, spin)),
-        impulses=problem.impulses,
-        touches=jnp.zeros((layout.bodies**2, arm.shape[-1])),
-    )
+    velocity, spin = (jnp.where(masses.moves, x, 0.0) for x in (given.velocity, given.angular_velocity))
+    momentum = to_world(frame, masses.inertia * to_local(frame, spin))
+    touches = jnp.zeros((layout.bodies**2, spin.shape[-1]))
+    state = _State(given.position, quaternion, velocity, momentum, problem.impulses, touches)
 
-    problem = problem._replace(masses=masses, geometry=_about_centers(layout, problem.geometry, masses))
-    count = math.ceil(dt / MAX_SUBSTEP - 1e-6)
-    state = jax.lax.fori_loop(0, count, lambda _, state: _substep(layout, dt / count, problem, state), state)
+    count = max(math.ceil(dt / MAX_SUBSTEP - 1e-4), 1)
+    duration = (dt if problem.dt is None else problem.dt) / count
+    substep = partial(_substep, layout, duration, problem._replace(masses=masses))
+    state = jax.lax.fori_loop(0, count, lambda _, state: substep(state), state)
 
     frame = frame_of(state.quaternion)
     spin = to_world(frame, to_local(frame, state.momentum) / masses.inertia)
-    quaternion = multiply(state.quaternion, conjugate(masses.axes))
-    arm = to_world(frame_of(quaternion), masses.center)
-    moved = Motion(state.position - arm, quaternion, state.velocity - cross(spin, arm), spin)
     touches = state.touches.reshape(layout.bodies, layout.bodies, -1)
-    motion = jax.tree.map(partial(jnp.where, masses.moves), moved, given)
+    motion = Motion(state.position, state.quaternion, state.velocity, spin)
     return Result(motion, state.impulses, touches + touches.swapaxes(0, 1) > 0)
 
 
@@ -101,30 +93,22 @@ def _harmless(masses: Masses) -> Masses:
     )
 
 
-def _about_centers(layout: Layout, geometry: Geometry, masses: Masses) -> Geometry:
-    axes, center = take(masses.axes, layout.body), take(masses.center, layout.body)
-    return geometry._replace(
-        position=to_local(frame_of(axes), geometry.position - center),
-        quaternion=multiply(conjugate(axes), geometry.quaternion),
-    )
-
-
-def _substep(layout: Layout, duration: float, problem: Problem, state: _State) -> _State:
+def _substep(layout: Layout, duration: Seconds, problem: Problem, state: _State) -> _State:
     masses = problem.masses
-    frame = frame_of(state.quaternion)
+    frame = evaluated_once(frame_of(state.quaternion))
     roots = jnp.sqrt(jnp.concatenate([jnp.broadcast_to(masses.mass, masses.inertia.shape), masses.inertia]))
     mean = final = jnp.zeros_like(roots)
 
     if layout.groups:
         spin = to_local(frame, state.momentum) / masses.inertia
-        motion = Motion(state.position, state.quaternion, state.velocity, to_world(frame, spin))
+        parts = _place(layout, problem.geometry, frame, state.position, state.velocity, to_world(frame, spin))
         twist = roots * jnp.concatenate([state.velocity, spin])
         # The speed at which the body would have all of its energy in translation.
         speed = jax.lax.stop_gradient(length(twist) / roots[0])
         bodies = Bodies(frame, masses.moves / roots, twist, masses.acceleration, speed)
-        mean, final, state = _collide(layout, duration, _place(layout, problem, motion), bodies, state)
+        mean, final, state = _collide(layout, duration, problem, parts, bodies, state)
 
-    def kicked(twist: Array, time: float) -> tuple[Vector, Vector]:
+    def kicked(twist: Array, time: Seconds) -> tuple[Vector, Vector]:
         velocity = state.velocity + time * masses.acceleration + twist[:3] / roots[:3]
         return velocity, state.momentum + to_world(frame, twist[3:] * roots[3:])
 
@@ -138,36 +122,39 @@ def _substep(layout: Layout, duration: float, problem: Problem, state: _State) -
     )
 
 
-def _place(layout: Layout, problem: Problem, motion: Motion) -> Parts:
-    geometry = problem.geometry
-    motion = jax.tree.map(lambda x: take(x, layout.body), motion)
+def _place(layout: Layout, geometry: Geometry, *bodies: Array) -> Parts:
+    frame, center, velocity, spin = take_all(bodies, layout.body)
     hull = np.linalg.norm(layout.vertices, axis=0).max(axis=0)[:, None] * geometry.scale
+    hull_box = np.abs(layout.vertices).max(axis=1)[:, :, None]
     shape = Shape(
-        position=to_world(frame_of(motion.quaternion), geometry.position),
-        frame=frame_of(multiply(motion.quaternion, geometry.quaternion)),
+        position=to_world(frame, geometry.position),
+        frame=to_world(frame, geometry.frame.swapaxes(0, 1)).swapaxes(0, 1),
         half=geometry.half,
         disc=geometry.disc,
         radius=geometry.radius,
         scale=geometry.scale,
+        box=geometry.half + geometry.disc * constant([1, 1, 0], geometry.half) + hull_box * geometry.scale,
         bound=length(jnp.concatenate([geometry.half, geometry.disc[None]])) + geometry.radius + hull,
     )
-    return Parts(shape, geometry.present, motion, problem.material, problem.floor_material)
+    return Parts(shape, center, velocity, spin)
 
 
 def _collide(
-    layout: Layout, duration: float, parts: Parts, bodies: Bodies, state: _State
+    layout: Layout, duration: Seconds, problem: Problem, parts: Parts, bodies: Bodies, state: _State
 ) -> tuple[Array, Array, _State]:
     # A body that is struck may leave at twice the speed of the one that struck it.
     fastest = (bodies.speed + duration * length(bodies.acceleration)).max(axis=0)
-    near = near_pairs(layout, parts, 2 * duration * fastest)
+    near = near_pairs(layout, parts, problem.geometry.present, 2 * duration * fastest)
     sides = 1 if all(group.on_floor for group in layout.groups) else 2
 
     def within(capacity: tuple[int, ...]) -> tuple[Array, Array, _State]:
-        contacts = find_contacts(layout, capacity, parts, near, duration)
+        contacts = find_contacts(
+            layout, capacity, parts, problem.material, problem.floor_material, near, duration
+        )
         result = kicks(bodies, contacts, take(state.impulses, contacts.slot), duration, sides)
         pair = contacts.a * layout.bodies + contacts.b
         touches = state.touches + add_up(result.closed.astype(float), pair, layout.bodies**2)
-        impulses = add_up(jax.lax.stop_gradient(result.impulse), contacts.slot, layout.slots)
+        impulses = add_up(result.impulses, contacts.slot, layout.slots)
         return result.mean, result.final, state._replace(impulses=impulses, touches=touches)
 
     needed = jnp.stack([pairs.any(axis=1).sum() for pairs in near])

@@ -5,28 +5,51 @@ substep, such that no gap ends below zero. The second gives the *final* velocity
 is still approaching. Free fall and steady sliding come out exact. Pushing overlapped bodies apart is the
 business of the first alone, so it leaves them no speed.
 
-A bounce is timed within the substep. Its rebound sets the gap that the first problem aims for and the speed
-that the second aims for, so bounce heights and their derivatives hold at any substep.
+Rolling friction stays out of both problems, which keeps them small. Its torque is carried from one substep to
+the next and corrected once in each, so it is exact while a body rolls and takes a few substeps to hold it still.
 """
 
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array, Bool, Float
 
+from .bounces import targets
 from .contacts import Contacts
 from .shapes import FAR
-from .solver import Jacobian, PerContact, Rows, System, Twist, solve
-from .vectors import Frame, Scalar, Vector, constant, cross, dot, frame_around, length, take, to_local, total
+from .solver import Jacobian, PerContact, System, Twist, share_within, solve
+from .vectors import (
+    Frame,
+    Scalar,
+    Seconds,
+    Vector,
+    constant,
+    cross,
+    dot,
+    evaluated_once,
+    frame_around,
+    join,
+    largest,
+    length,
+    ratio,
+    take_all,
+    to_local,
+    to_world,
+    total,
+)
 
-# Overlapped bodies move apart no faster than this, in m/s.
-RECOVERY_SPEED = 1.0
+# The impulse along the normal and two tangents, then the angular impulse of rolling friction in the world frame.
+Impulses = Float[Array, "6 contacts lanes"]
 
-# Contact velocities are solved to the first, in m/s, plus the second times the speed of the bodies involved.
-ABSOLUTE_TOLERANCE = 5e-5
-RELATIVE_TOLERANCE = 1e-3
+# For each side of a contact, takes a relative angular velocity to that body's twist, and back.
+Axes = Float[Array, "3 3 sides contacts lanes"]
+
+# A contact that closes faster than this, in m/s, is an impact. Its impulse is no guide to the next substep.
+IMPACT_SPEED = 0.1
+
+# A slow contact counts as closed within this gap, in metres.
+CLOSED_GAP = 5e-5
 
 
 class Bodies(NamedTuple):
@@ -35,7 +58,7 @@ class Bodies(NamedTuple):
     Attributes:
         frame: The principal axes.
         mobility: One over the square roots of mass (three times) and inertia. Zero if the body cannot move.
-        speed: That of the body's fastest point, roughly.
+        speed: That at which the body would have all of its energy in translation.
     """
 
     frame: Frame
@@ -50,113 +73,78 @@ class Kicks(NamedTuple):
 
     mean: Twist
     final: Twist
-    impulse: Float[Array, "3 contacts lanes"]
+    impulses: Impulses
     closed: Bool[Array, "contacts lanes"]
 
 
-def kicks(bodies: Bodies, contacts: Contacts, guess: Rows, duration: float, sides: int) -> Kicks:
+def kicks(bodies: Bodies, contacts: Contacts, last: Impulses, duration: Seconds, sides: int) -> Kicks:
     """Solve both contact problems. `sides` is 1 if every contact is with the floor, and otherwise 2."""
-    frame = frame_around(contacts.normal)
-    jacobian = _jacobian(bodies, contacts, frame, sides)
-    count = bodies.speed.shape[0]
+    jacobian, axes, acceleration, speed = _at_contacts(bodies, contacts, sides)
+    in_use = contacts.gap < FAR / 2
+    guess, torque = jnp.split(jnp.where(in_use, last, 0.0), 2)
+    resisted = _twist_of(torque, jacobian, axes)
 
-    acceleration = jacobian.per_side(bodies.acceleration * (bodies.mobility[0] > 0))
-    acceleration = (
-        to_local(frame, acceleration) * constant([1, -1][:sides], acceleration[0]) * _moves(contacts, sides)
-    )
-    velocity = jacobian.velocity(bodies.twist)
-    gained = duration * total(jnp.unstack(acceleration, axis=1))
-    end_gap, end_speed, hits = _targets(jacobian, contacts, velocity[0], acceleration, duration, count)
+    velocity = evaluated_once(jacobian.velocity(bodies.twist))
+    gained = evaluated_once(duration * total(jnp.unstack(acceleration, axis=1)) + jacobian.velocity(resisted))
+    wanted = targets(contacts, jacobian, -velocity[0], acceleration, duration)
 
-    normal = constant([1, 0, 0], velocity)
-    to_mean = velocity + gained / 2 - normal * (end_gap - contacts.gap) / duration
-    to_final = velocity + gained - normal * end_speed
-    speed = total(jnp.unstack(jacobian.per_side(bodies.speed)))
-    tolerance = ABSOLUTE_TOLERANCE + RELATIVE_TOLERANCE * speed
+    # A fast contact that just fails to close must stay open, or it would stop dead and lose its bounce.
+    early = (velocity[0] < -IMPACT_SPEED) & (wanted.impact < IMPACT_SPEED)
+    closing_slack = jnp.where(early, 0.0, CLOSED_GAP / duration)
 
     # A contact that is not expected to close still may, if another pushes its bodies.
-    likely = (to_mean[0] < 0.02 + 0.1 * speed) | (guess[0] > 0)
-    weight = jnp.where(contacts.gap > FAR / 2, 0.0, jnp.where(likely, 1.0, 0.05))
+    likely = in_use & ((velocity[0] + gained[0] / 2 - wanted.mean < 0.02 + 0.1 * speed) | (guess[0] > 0))
+    weight = jnp.where(likely, 1.0, 0.05 * in_use)
+    unrest = jacobian.per_side(jacobian.per_body(jacobian.acts * jnp.where(likely, length(velocity), 0.0)))
 
-    def both(jacobian: Jacobian, free: Array) -> tuple[Array, Array, Array]:
-        spare = ((0, free.shape[1] - 3), (0, 0), (0, 0))
+    def kick(weight: PerContact, problem: tuple[Array, PerContact]) -> tuple[PerContact, tuple[Array, ...]]:
+        share, target = problem
+        free = velocity + share * gained - constant([1, 0, 0], gained) * target
+        system = System(jacobian, free, contacts.material.friction)
+        impulse = solve(system, share * guess, weight, total(jnp.unstack(unrest)))
+        twist = jacobian.twist(impulse)
+        slack = free[0] + jacobian.velocity(twist)[0]
+        closed = (weight > 0) & ((impulse[0] > 0) | (slack < closing_slack))
+        return closed.astype(weight.dtype), (twist + share * resisted, impulse, weight)
 
-        def kick(weight: PerContact, problem: tuple[Rows, Array]) -> tuple[PerContact, tuple[Array, ...]]:
-            free, share = problem
-            material = contacts.material
-            system = System(jacobian, free, material.friction, material.rolling_friction, weight, tolerance)
-            impulse = solve(system, share * jnp.pad(guess, spare), count)
-            twist = jacobian.twist(impulse, count)
-            slack = free[0] + jacobian._replace(blocks=jacobian.blocks[:1]).velocity(twist)[0]
-            closed = (weight > 0) & ((impulse[0] > 0) | (slack < 2e-3 + tolerance))
-            return closed.astype(weight.dtype), (twist, impulse[:3], closed)
+    problems = jnp.array([0.5, 1.0]), jnp.stack([wanted.mean, wanted.final])
+    (mean, final), (_, impulse), (_, closed) = jax.lax.scan(kick, weight, problems)[1]
 
-        twists, impulses, closed = jax.lax.scan(kick, weight, (free, jnp.array([0.5, 1.0])))[1]
-        return twists, impulses[1], closed[0]
-
-    def with_rolling(free: Array) -> tuple[Array, Array, Array]:
-        rolling = _rolling_jacobian(bodies, contacts, jacobian)
-        spin = jnp.broadcast_to(rolling.velocity(bodies.twist), free.shape)
-        blocks = jnp.concatenate([jacobian.blocks, rolling.blocks])
-        return both(jacobian._replace(blocks=blocks), jnp.concatenate([free, spin], axis=1))
-
-    rolls = (contacts.material.rolling_friction > 0).any()
-    free = jnp.stack([to_mean, to_final])
-    twists, impulse, closed = jax.lax.cond(rolls, with_rolling, lambda free: both(jacobian, free), free)
-    # The impulse of an impact is no guide to the next substep.
-    return Kicks(twists[0], twists[1], jnp.where(hits, 0.0, impulse), closed)
+    limit = contacts.material.rolling_friction * impulse[0]
+    corrected = _resist_rolling(torque, limit, impulse[0] > 0, bodies.twist + final, jacobian, axes)
+    final += _twist_of(corrected - torque, jacobian, axes)
+    impulses = jnp.where(wanted.impact > IMPACT_SPEED, 0.0, jnp.concatenate([impulse, corrected]))
+    return Kicks(mean, final, impulses, closed > 0)
 
 
-def _moves(contacts: Contacts, sides: int) -> Array:
-    """Zero for the second side of a contact with the floor, and otherwise one."""
-    return jnp.stack([contacts.a >= 0, contacts.a != contacts.b][:sides]).astype(float)[:, :, None]
-
-
-def _jacobian(bodies: Bodies, contacts: Contacts, frame: Frame, sides: int) -> Jacobian:
-    join = np.concatenate if isinstance(contacts.a, np.ndarray) else jnp.concatenate
+def _at_contacts(bodies: Bodies, contacts: Contacts, sides: int) -> tuple[Jacobian, Axes, Array, PerContact]:
+    """Also gives each side's part in the relative acceleration, and the speed of the bodies involved."""
     body = join([contacts.a, contacts.b][:sides])
-    shape = (sides, *contacts.gap.shape)
-    axes = take(bodies.frame * bodies.mobility[3:, None], body).reshape(3, 3, *shape)
-    mobility = take(bodies.mobility[0], body).reshape(shape)
+    # A contact pushes `a` one way and `b` the other, unless it is with the floor.
+    signs = join([1.0 * (contacts.a >= 0), -1.0 * (contacts.a != contacts.b)][:sides]).reshape(sides, -1, 1)
+    table = bodies.frame * bodies.mobility[3:, None], bodies.mobility[0], bodies.acceleration, bodies.speed
+    axes, mobility, acceleration, speed = (
+        signs * x.reshape(*x.shape[:-2], sides, *contacts.gap.shape) for x in take_all(table, body)
+    )
 
+    frame = frame_around(contacts.normal)
     directions = frame.swapaxes(0, 1)[:, :, None]
-    angular = to_local(axes, cross(jnp.stack(contacts.arms[:sides], axis=1)[:, None], directions))
-    blocks = jnp.concatenate([directions * mobility, angular]).swapaxes(0, 1)
-    return Jacobian(blocks * constant([1, -1][:sides], mobility) * _moves(contacts, sides), body)
+    angular = to_local(axes, cross(contacts.arms[:, None, :sides], directions))
+    blocks = jnp.concatenate([(directions * mobility).swapaxes(0, 1), angular.swapaxes(0, 1)], axis=1)
+    jacobian = Jacobian(blocks, body, jnp.abs(signs), len(bodies.speed))
+    return jacobian, axes, evaluated_once(to_local(frame, acceleration)), total(jnp.unstack(jnp.abs(speed)))
 
 
-def _rolling_jacobian(bodies: Bodies, contacts: Contacts, jacobian: Jacobian) -> Jacobian:
-    """Its rows are the relative angular velocity about the world's axes."""
-    sides = jacobian.blocks.shape[2]
-    angular = jacobian.per_side(bodies.frame * bodies.mobility[3:, None]).swapaxes(0, 1)
-    angular = angular * constant([1, -1][:sides], angular[0, 0]) * _moves(contacts, sides)
-    return jacobian._replace(blocks=jnp.concatenate([jnp.zeros_like(angular), angular], axis=1))
+def _twist_of(torque: Vector, jacobian: Jacobian, axes: Axes) -> Twist:
+    return jnp.pad(jacobian.per_body(to_local(axes, torque[:, None])), ((3, 0), (0, 0), (0, 0)))
 
 
-def _targets(
-    jacobian: Jacobian,
-    contacts: Contacts,
-    velocity: PerContact,
-    acceleration: Array,
-    duration: float,
-    count: int,
-) -> tuple[PerContact, PerContact, Array]:
-    """The least gap and normal velocity that each contact may end the substep with, and whether it is hit."""
-    gap, approach, pull = jnp.maximum(contacts.gap, 0.0), -velocity, -acceleration[0]
-
-    # A body that rests on something does not fall, which matters to whatever bounces on it.
-    rests = (pull > length(acceleration) / 2) & (gap < pull * duration**2 / 2)
-    rests &= jnp.abs(approach) < pull * duration / 2
-    held = jacobian.per_side(jacobian.per_body(rests.astype(float), count)) > 0
-    pull = total(jnp.unstack(jnp.where(held, 0.0, pull)))
-
-    hits = ((approach + pull * duration / 2) * duration > gap) & ~rests.any(axis=0)
-    impact = jnp.sqrt(jnp.where(hits, jnp.maximum(approach**2 + 2 * pull * gap, 1e-12), 1.0))
-    left = jnp.clip(duration - 2 * gap / jnp.maximum(approach + impact, 1e-6), 0.0, duration)
-    rebound, pull = contacts.material.restitution * impact, jnp.maximum(pull, 0.0)
-    height = (rebound - pull * left / 2) * left
-
-    bounces = hits & (height > 0)
-    overlap_left = jnp.minimum(contacts.gap + RECOVERY_SPEED * duration, 0.0)
-    end_gap = overlap_left + jnp.where(bounces, height, 0.0)
-    return end_gap, jnp.where(bounces, rebound - pull * left, 0.0), hits & (impact > 0.2)
+def _resist_rolling(
+    torque: Vector, limit: PerContact, pressed: Array, twist: Twist, jacobian: Jacobian, axes: Axes
+) -> Vector:
+    """One Jacobi iteration towards the angular impulse, up to `limit`, that stops all relative turning."""
+    shares = jacobian.per_side(jacobian.per_body(jacobian.acts * pressed))
+    stiffness = total(jnp.unstack(shares * largest(dot(axis, axis) for axis in jnp.unstack(axes))))
+    turning = total(jnp.unstack(to_world(axes, jacobian.per_side(twist[3:])), axis=1))
+    wish = torque - ratio(turning, jax.lax.stop_gradient(stiffness))
+    return evaluated_once(wish * share_within(limit, dot(wish, wish)))

@@ -5,8 +5,9 @@ has a finite derivative everywhere, because a masked contact still passes its ze
 """
 
 import operator
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import reduce
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -18,9 +19,16 @@ Vector = Float[Array, "3 *items lanes"]
 Quaternion = Float[Array, "4 *items lanes"]
 Frame = Float[Array, "3 3 *items lanes"]  # three unit vectors, in the world's coordinates
 Indices = Int[Array | np.ndarray, " items"]
+Seconds = float | Float[Array, " lanes"]
+Tree = TypeVar("Tree")
 
 # Small enough to vanish beside any squared length, large enough that its inverse to the 1.5 is finite.
 TINY = 1e-20
+
+
+def evaluated_once(x: Array) -> Array:
+    """`x` itself. XLA on the CPU repeats a cheap expression in every loop that uses it, but never a division."""
+    return x / (1 + 0 * jax.lax.stop_gradient(x))
 
 
 def total(terms: Iterable[Array]) -> Array:
@@ -45,6 +53,11 @@ def dot(a: Array, b: Array) -> Array:
 def cross(a: Vector, b: Vector) -> Vector:
     (ax, ay, az), (bx, by, bz) = jnp.unstack(a), jnp.unstack(b)
     return jnp.stack([ay * bz - az * by, az * bx - ax * bz, ax * by - ay * bx])
+
+
+def roll(a: Vector, shift: int) -> Vector:
+    """`jnp.roll` of the components, as a product, which XLA fuses with its neighbours."""
+    return dot(np.roll(np.eye(3), shift, axis=1).reshape(3, 3, *(1,) * (a.ndim - 1)), a)
 
 
 def length(a: Array) -> Scalar:
@@ -110,20 +123,13 @@ def multiply(outer: Quaternion, inner: Quaternion) -> Quaternion:
     )
 
 
-def conjugate(q: Quaternion) -> Quaternion:
-    return q * constant([1, -1, -1, -1], q)
-
-
 @jax.jit
 def frame_of(q: Quaternion) -> Frame:
     """Where a unit quaternion takes the x, y and z axes."""
-    w, x, y, z = jnp.unstack(q)
-    entries = [
-        *(0.5 - y * y - z * z, x * y + w * z, x * z - w * y),
-        *(x * y - w * z, 0.5 - x * x - z * z, y * z + w * x),
-        *(x * z + w * y, y * z - w * x, 0.5 - x * x - y * y),
-    ]
-    return 2 * jnp.stack(entries).reshape(3, 3, *w.shape)
+    w, v = q[0], q[1:]
+    identity = jnp.asarray(np.eye(3).reshape(3, 3, *(1,) * w.ndim), q.dtype)
+    skew = np.cross(np.eye(3)[:, None], np.eye(3)).reshape(3, *identity.shape)
+    return (1 - 2 * dot(v, v)) * identity + 2 * (v[:, None] * v + w * dot(skew, v))
 
 
 def one_hot(scores: Float[Array, "choices *items lanes"]) -> Array:
@@ -134,19 +140,50 @@ def one_hot(scores: Float[Array, "choices *items lanes"]) -> Array:
     return jax.lax.stop_gradient(winner == constant(range(len(scores)), scores)).astype(scores.dtype)
 
 
+def concatenate(arrays: Sequence[Array]) -> Array:
+    """Along the first axis, a few at a time: XLA compiles each operand of a long concatenation separately."""
+    while len(arrays) > 1:
+        arrays = [jnp.concatenate(arrays[i : i + 6]) for i in range(0, len(arrays), 6)]
+    return arrays[0]
+
+
 def take(values: Shaped[Array, "*components n lanes"], indices: Indices) -> Array:
     """`values[..., indices, :]`, as a gather of whole rows, which is the only kind that XLA vectorises."""
     *components, count, lanes = values.shape
+    if _is_all(indices, count):
+        return values
     rows = values.reshape(-1, lanes).at[_rows(components, count, indices)].get(mode="promise_in_bounds")
     return rows.reshape(*components, len(indices), lanes)
+
+
+def take_all(tree: Tree, indices: Indices) -> Tree:
+    """`take` from every array of a pytree in one gather, since compile time goes by the number of operations."""
+    leaves, structure = jax.tree.flatten(tree)
+    if _is_all(indices, leaves[0].shape[-2]):
+        return tree
+    table = concatenate([x.reshape(-1, *x.shape[-2:]) for x in leaves])
+    ends = np.cumsum([np.prod(x.shape[:-2], dtype=int) for x in leaves])
+    taken = zip(jnp.split(take(table, indices), ends[:-1]), leaves, strict=True)
+    return structure.unflatten(new.reshape(*x.shape[:-2], *new.shape[1:]).astype(x.dtype) for new, x in taken)
 
 
 def add_up(values: Float[Array, "*components items lanes"], indices: Indices, count: int) -> Array:
     """The transpose of `take`: sums the items into `count` bins."""
     *components, _, lanes = values.shape
+    if _is_all(indices, count):
+        return values
     bins = jnp.zeros((*components, count, lanes), values.dtype)
     rows = bins.reshape(-1, lanes).at[_rows(components, count, indices)]
     return rows.add(values.reshape(-1, lanes), mode="promise_in_bounds").reshape(bins.shape)
+
+
+def join(lists: Sequence[Indices]) -> Indices:
+    """Concatenate indices. They stay in NumPy when they can, so that XLA sees constants."""
+    return np.concatenate(lists) if all(isinstance(x, np.ndarray) for x in lists) else jnp.concatenate(lists)
+
+
+def _is_all(indices: Indices, count: int) -> bool:
+    return isinstance(indices, np.ndarray) and np.array_equal(indices, np.arange(count))
 
 
 def _rows(components: list[int], count: int, indices: Indices) -> Indices:
