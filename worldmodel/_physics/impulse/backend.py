@@ -48,8 +48,9 @@ class Impulse:
         acceleration = self._gravity + force.T / jnp.where(moves, scene.mass, 1.0)[None]
         masses = Masses(scene.mass, scene.inertia.T, acceleration, moves)
         sizes = self._sizes * scene.scale[None, self._owner]
-        present = scene.present[self._owner]
-        geometry = Geometry(sizes[:3], jnp.asarray(self._frames), sizes[3:6], *sizes[6:], present=present)
+        position, half, (disc, radius, scale) = jnp.split(sizes, 3)
+        frames, present = jnp.asarray(self._frames), scene.present[self._owner]
+        geometry = Geometry(position, frames, half, disc, radius, scale, present)
         material = Material(
             *(x[self._owner] for x in (scene.friction, scene.rolling_friction, scene.restitution))
         )

@@ -73,10 +73,10 @@ def _model(model: mujoco.MjModel, dt: float) -> Model:
         raise ValueError(f"the impulse pipeline does not support {' or '.join(found)}: use brax.mjx")
 
     floor, geoms, parts = None, [], []
-    for geom in solid:
+    for geom in solid.tolist():
         kind, level = model.geom_type[geom], not (model.geom_pos[geom, 2] or model.geom_quat[geom, 1:3].any())
         if kind == _PLANE and level and floor is None:
-            floor = int(geom)
+            floor = geom
         elif kind in _KINDS:
             geoms.append(geom)
             parts.append(
@@ -84,7 +84,7 @@ def _model(model: mujoco.MjModel, dt: float) -> Model:
             )
         else:
             raise ValueError(
-                f"geom {model.geom(geom).name or int(geom)!r} is not supported: the impulse pipeline has "
+                f"geom {model.geom(geom).name or geom!r} is not supported: the impulse pipeline has "
                 "spheres, capsules, cylinders, boxes, meshes and one plane, at z = 0"
             )
     if not parts:

@@ -108,8 +108,8 @@ def find_contacts(
         found.append(
             [x.reshape(*x.shape[:-3], -1, x.shape[-1]) for x in group.collide(shape_a, shape_b, *rest)]
         )
-        for point in range(group.collider.points):
-            slots.append(group.first_slot + point * len(group.a) + some)
+        for index in range(group.collider.points):
+            slots.append(group.first_slot + index * len(group.a) + some)
             owners.append(np.arange(start, end, dtype=np.int32))
         start = end
 
@@ -159,7 +159,8 @@ def _mix(material: Material, floor_material: Material, a: Indices, b: Indices) -
     table = jnp.concatenate([jnp.stack(material), jnp.stack(floor_material)], axis=1)
     shift = (a == b) * len(material.friction)
     first, second = jnp.split(take(table, join([a + shift, b + shift])), 2, axis=1)
-    return Material(*jnp.unstack(jnp.maximum(first, second)[:2]), (first[2] + second[2]) / 2)
+    friction, rolling_friction, _ = jnp.maximum(first, second)
+    return Material(friction, rolling_friction, (first[2] + second[2]) / 2)
 
 
 def _lookup(table: Indices, indices: Indices) -> Indices:

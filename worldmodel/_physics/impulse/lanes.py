@@ -50,9 +50,7 @@ class Lanewise(Generic[Input, Output]):
         given, wanted = _Packing.of(sample), _Packing.of(like)
 
         def kernel(packed: Array) -> Array:
-            # With components first and lanes last, broadcasting from the right is always what is meant.
-            with jax.numpy_rank_promotion("allow"):
-                return wanted.pack(self._fn(given.unpack(packed)))
+            return wanted.pack(self._fn(given.unpack(packed)))
 
         cached = self._kernels.setdefault((given, wanted), jax.jit(kernel))
         packed = _lanewise.bind(given.pack(sample), kernel=cached, size=wanted.size, tile=self._tile)
@@ -120,7 +118,9 @@ def _in_tiles(*args: Float[Array, "*batch _"], kernel: Kernel, size: int, tile: 
         rows = jnp.pad(x.reshape(count, -1), ((0, -count % lanes), (0, 0)), mode="edge")
         return rows.reshape(-1, lanes, x.shape[-1]).mT
 
-    results = jax.lax.map(lambda tiles: kernel(*tiles), [cut(x) for x in args])
+    # With components first and lanes last, broadcasting from the right is always what is meant.
+    with jax.numpy_rank_promotion("allow"):
+        results = jax.lax.map(lambda tiles: kernel(*tiles), [cut(x) for x in args])
     return results.mT.reshape(-1, size)[:count].reshape(*batch, size)
 
 

@@ -148,7 +148,7 @@ def on_floor(centers: Float[Array, "3 points pairs lanes"], radius: Scalar) -> M
     return Manifold(centers - radius * up, jnp.broadcast_to(up, centers.shape), centers[2] - radius)
 
 
-def _axis_in(capsule: Shape, other: Shape) -> tuple[Vector, Vector]:
+def _axis_in(capsule: Shape, other: Shape) -> tuple[Vector, ...]:
     """The middle of a capsule's axis and the way from there to one end, in the frame of `other`."""
     middle, reach = capsule.position - other.position, capsule.frame[2] * capsule.half[2]
     return jnp.unstack(evaluated_once(to_local(other.frame, jnp.stack([middle, reach], axis=1))), axis=1)

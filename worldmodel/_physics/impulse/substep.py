@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from .bounces import targets
@@ -24,6 +25,7 @@ from .vectors import (
     Scalar,
     Seconds,
     Vector,
+    add_up,
     constant,
     cross,
     dot,
@@ -113,6 +115,7 @@ def kicks(bodies: Bodies, contacts: Contacts, last: Impulses, duration: Seconds,
     limit = contacts.material.rolling_friction * impulse[0]
     corrected = _resist_rolling(torque, limit, impulse[0] > 0, bodies.twist + final, jacobian, axes)
     final += _twist_of(corrected - torque, jacobian, axes)
+    final *= _harmless_share(final, bodies, duration)
     impulses = jnp.where(wanted.impact > IMPACT_SPEED, 0.0, jnp.concatenate([impulse, corrected]))
     return Kicks(mean, final, impulses, closed > 0)
 
@@ -124,7 +127,7 @@ def _at_contacts(bodies: Bodies, contacts: Contacts, sides: int) -> tuple[Jacobi
     signs = join([1.0 * (contacts.a >= 0), -1.0 * (contacts.a != contacts.b)][:sides]).reshape(sides, -1, 1)
     table = bodies.frame * bodies.mobility[3:, None], bodies.mobility[0], bodies.acceleration, bodies.speed
     axes, mobility, acceleration, speed = (
-        signs * x.reshape(*x.shape[:-2], sides, *contacts.gap.shape) for x in take_all(table, body)
+        x.reshape(*x.shape[:-2], sides, *contacts.gap.shape) * signs for x in take_all(table, body)
     )
 
     frame = frame_around(contacts.normal)
@@ -148,3 +151,15 @@ def _resist_rolling(
     turning = total(jnp.unstack(to_world(axes, jacobian.per_side(twist[3:])), axis=1))
     wish = torque - ratio(turning, jax.lax.stop_gradient(stiffness))
     return evaluated_once(wish * share_within(limit, dot(wish, wish)))
+
+
+def _harmless_share(kick: Twist, bodies: Bodies, duration: Seconds) -> Float[Array, " lanes"]:
+    """How much of the final kick adds no kinetic energy.
+
+    That is all of it, except that Newton's restitution can create energy in an oblique or multiple impact.
+    """
+    free = bodies.twist[:3] + duration * ratio(bodies.acceleration, bodies.mobility[0])
+    work = jnp.stack([dot(free, kick[:3]) + dot(bodies.twist[3:], kick[3:]), dot(kick, kick)])
+    linear, quadratic = add_up(work, np.zeros(len(bodies.speed), np.int32), 1)[:, 0]
+    gains = 2 * linear + quadratic > 1e-6 * quadratic
+    return jnp.where(gains, jnp.maximum(ratio(-2 * linear, quadratic, 1e-16), 0.0), 1.0)
