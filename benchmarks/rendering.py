@@ -9,11 +9,13 @@ environment of their own. Put `taskset -c 0` in front to give both sides one cor
 
 import argparse
 import json
+import os
 import subprocess
 import sys
 import tempfile
 import time
 import venv
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import jax
@@ -87,14 +89,18 @@ def time_ours(backend, world, camera, poses):
         return seconds(lambda: jax.device_get(batch(poses))), first
 
 
-def time_writing(camera, poses):
-    """The least that a JAX program can take: fill new arrays of the same size, and draw nothing."""
-    size = camera.height, camera.width
-    fill = jax.jit(
-        jax.vmap(lambda p: (jax.numpy.full(size, p[0, 0]), jax.numpy.full(size, p[0, 0].astype(int))))
-    )
-    fill(poses)
-    return seconds(lambda: jax.device_get(fill(poses)))
+class WritingOnly:
+    """The least that a host renderer can do: write every pixel once, on every core."""
+
+    thread_safe = True
+
+    def __init__(self, setup):
+        self.pool = ThreadPoolExecutor(os.cpu_count())
+        self.close = self.pool.shutdown
+
+    def render_batch(self, views, out):
+        parts = [part for image in out.values() for part in np.array_split(image, os.cpu_count())]
+        list(self.pool.map(lambda part: part.fill(1), parts))
 
 
 def time_peer(peer, python, folder):
@@ -156,7 +162,7 @@ def measure(workload, width, height, other_python):
         poses = random_poses(1024 if width * height <= 128**2 else 64, len(world.bodies))
         save_scene(folder / "scene.npz", world, camera, poses)
 
-        times = {"writing only": time_writing(camera, poses)}
+        times = {"writing only": time_ours(WritingOnly, world, camera, poses)[0]}
         times["raster"], reference = time_ours("raster", world, camera, poses)
         for backend in ("jax", "pyrender"):
             times[backend], frames = time_ours(backend, world, camera, poses)

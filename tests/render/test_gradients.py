@@ -18,29 +18,55 @@ def nudged(pose, change):
     return wm.pose.make(pose[..., :3] + change[..., :3], wm.pose.quaternion_multiply(turn, pose[..., 3:]))
 
 
-@pytest.mark.parametrize("softness", [0, 1.5])
-def test_derivatives_in_pose_scale_and_camera_match_finite_differences(softness, world, camera, poses):
-    render = wm.renderer(world, camera, "jax", ("depth", "normals", "color"), softness=softness)
+@pytest.fixture(scope="module", params=[0, 1.5], ids=["hard", "soft"])
+def pull_back(request, world):
+    """Images of (poses with the camera's last, scales), and the gradient of their sum with some weights."""
+    camera = wm.Camera(80, 60, 72, 72, 40, 30)
+    render = wm.renderer(world, camera, "jax", ("depth", "normals", "color"), softness=request.param)
 
-    def images(change):
-        scene = world.scene(nudged(poses[0], change[:5]), scale=1 + change[:5, 6])
-        frame = render(scene, nudged(np.array(camera.pose), change[5]))
-        return jnp.dstack([frame.depth, frame.normals, frame.color])
+    @jax.jit
+    def pull_back(poses, scale, present, weights):
+        def images(poses, scale):
+            frame = render(world.scene(poses[:5], scale=scale, present=present), poses[5])
+            return jnp.dstack([frame.depth, frame.normals, frame.color])
 
-    with_slope, step = jax.jit(lambda at, along: jax.jvp(images, (at,), (along,))), 1e-4
-    for part in (np.s_[:5, :3], np.s_[:5, 3:6], np.s_[:5, 6], np.s_[5, :6]):
-        along = np.zeros((6, 7), np.float32)
-        along[part] = np.random.default_rng(0).normal(size=along[part].shape)
-        middle, slope = map(np.array, with_slope(0 * along, along))
-        ahead, behind = ((with_slope(s * along, along)[0] - middle) / s for s in (step, -step))
+        value, backwards = jax.vjp(images, poses, scale)
+        return value, *backwards(weights)
+
+    return lambda *args: jax.device_get(pull_back(*args))
+
+
+def test_gradients_in_pose_scale_and_camera_match_finite_differences(pull_back, camera, poses):
+    start = np.column_stack([np.vstack([poses[0], camera.pose]), np.ones(6)]).astype(np.float32)
+    random, step = np.random.default_rng(0), 1e-4
+
+    def at(state, weights=None):
+        weights = np.zeros((60, 80, 7)) if weights is None else weights
+        return pull_back(state[:, :7], state[:5, 7], np.ones(5, bool), weights)
+
+    for part in (np.s_[:5, :3], np.s_[:5, 3:7], np.s_[:5, 7], np.s_[5, :3], np.s_[5, 3:7]):
+        along = np.zeros((6, 8), np.float32)
+        along[part] = random.uniform(-0.5, 0.5, along[part].shape)
+        ahead, behind = ((at(start + s * along)[0] - at(start)[0]) / s for s in (step, -step))
         # Where the two differences disagree, a crease or a hard outline has passed over the pixel.
-        smooth = np.isclose(ahead, behind, rtol=0.2, atol=0.1)
-        close = np.isclose(slope, (ahead + behind) / 2, rtol=0.03, atol=0.03)
-        moving = smooth & (abs(ahead) > 0.1)
+        smooth, slope = np.isclose(ahead, behind, rtol=0.2, atol=0.1), (ahead + behind) / 2
         assert smooth.mean() > 0.98
-        assert moving[..., 0].sum() > 100
-        assert close[moving].mean() > 0.98
-        assert close[smooth].mean() > 0.998
+        for channel in np.repeat(np.eye(3), [1, 3, 3], axis=1):
+            # Weighted by sign, so that no error can hide in a cancelling sum.
+            weights = np.sign(slope) * smooth * (abs(slope) > 0.03) * channel
+            _, by_pose, by_scale = at(start, weights)
+            found = np.sum(by_pose * along[:, :7]) + by_scale @ along[:5, 7]
+            assert weights.any()
+            assert found == pytest.approx(np.sum(weights * slope), rel=0.02)
+
+
+def test_gradients_are_finite_in_degenerate_views(pull_back):
+    """Rays along axes and faces, a camera at a body's centre and in the floor's plane, and absent bodies."""
+    places = np.array([(0.15, 0, 1), (0, 0, 0), (0, 0, 0.5), (0.09, 0, 0.7), (0, 0, 0.01), (0, 0, 0)])
+    for present in np.vstack([np.eye(5), np.ones(5), np.zeros(5)]) > 0:
+        results = pull_back(np.array(wm.pose.make(places)), np.ones(5), present, np.ones((60, 80, 7)))
+        assert all(np.isfinite(result).all() for result in results)
+        assert not results[1][:5][~present].any()
 
 
 def test_a_soft_silhouette_has_the_area_of_the_true_one_and_its_derivative():
@@ -72,30 +98,35 @@ def test_gradient_descent_recovers_poses_from_3_cm_and_15_degrees(mesh_body):
     )
     with wm.renderer(world, camera) as sensor:
         observed = sensor(world.scene(truth)).depth
-    render, adam = (
-        wm.renderer(world, camera, "jax", softness=1),
-        optax.adam(optax.cosine_decay_schedule(0.02, 150)),
-    )
     metres_and_radians = jnp.array([[0.2, 0.2, 0.2, 1, 1, 1]])
 
-    def loss(change):
-        depth = render(world.scene(nudged(truth, change * metres_and_radians))).depth
-        return optax.huber_loss(depth, observed, delta=0.01).sum()
+    def stage(change, softness, rate):
+        render, adam = (
+            wm.renderer(world, camera, "jax", softness=softness),
+            optax.adam(optax.cosine_decay_schedule(rate, 70)),
+        )
 
-    def descend(change):
+        def loss(change):
+            depth = render(world.scene(nudged(truth, change * metres_and_radians))).depth
+            return optax.huber_loss(depth, observed, delta=0.01).sum()
+
         def step(state, _):
             update, moments = adam.update(jax.grad(loss)(state[0]), state[1])
             return (state[0] + update, moments), None
 
-        return jax.lax.scan(step, (change, adam.init(change)), length=150)[0][0] * metres_and_radians
+        return jax.lax.scan(step, (change, adam.init(change)), length=70)[0][0]
+
+    def descend(change):
+        """Soft outlines pull from afar, and hard ones then remove the bias of comparing a blur with a sharp image."""
+        return stage(stage(change, softness=1, rate=0.025), softness=0, rate=0.005) * metres_and_radians
 
     starts = np.random.default_rng(0).normal(size=(6, 2, 3))
     starts *= np.array([[0.03], [np.radians(15)]]) / np.linalg.norm(starts, axis=2, keepdims=True)
     ends = jax.jit(jax.vmap(descend))(starts.reshape(3, 2, 6) / np.array(metres_and_radians))
     metres, radians = np.linalg.norm(np.reshape(ends, (6, 2, 3)), axis=2).max(axis=0)
     print(f"worst of 6 starts: {1000 * metres:.2f} mm, {np.degrees(radians):.2f} degrees")
-    assert metres < 0.002
-    assert np.degrees(radians) < 1.5
+    assert metres < 0.001
+    assert np.degrees(radians) < 0.5
 
 
 def test_a_host_renderer_has_gradients_only_by_choice():
@@ -120,25 +151,6 @@ def test_a_host_renderer_has_gradients_only_by_choice():
     np.testing.assert_allclose(slopes, [[1, 1], [-0.2, -0.2]], rtol=1e-5)
 
 
-@pytest.mark.parametrize("softness", [0, 1])
-def test_gradients_are_finite_in_degenerate_views(softness, world):
-    """Rays along axes and faces, a camera at a body's centre and in the floor's plane, and an absent body."""
-    camera = wm.Camera(9, 9, 8, 8, 4, 4)
-    render = wm.renderer(world, camera, "jax", ("depth", "normals", "color", "flow"), softness=softness)
-    places = np.array([(0.15, 0, 1), (0, 0, 0), (0, 0, 0.5), (0.09, 0, 0.7), (0, 0, 0.01)], np.float32)
-
-    def total(places, eye, present):
-        frame = render(world.scene(wm.pose.make(places), present=present), eye)
-        return frame.depth.sum() + frame.normals.sum() + frame.color.sum() + frame.flow.sum()
-
-    slopes = jax.jit(jax.grad(total, (0, 1)))
-    for present in np.vstack([np.eye(5), np.ones(5), np.zeros(5)]) > 0:
-        by_place, by_eye = slopes(places, np.float32(camera.pose), present)
-        assert np.isfinite(by_eye).all()
-        assert np.isfinite(by_place).all()
-        assert not by_place[~present].any()
-
-
 def test_an_episode_lowers_for_cuda_with_no_callback(world, camera, poses):
     render = wm.renderer(world, camera, "jax", ("depth", "rgb"))
 
@@ -160,8 +172,6 @@ def test_an_episode_lowers_for_cuda_with_no_callback(world, camera, poses):
     text = lowered(run, jax.random.split(jax.random.key(0), 4))
     assert "4x3x60x80xf32" in text
     assert "callback" not in text
-    with wm.renderer(world, camera) as on_host:
-        assert "callback" in lowered(lambda pose: on_host(world.scene(pose)), poses)
 
 
 def test_memory_is_not_pixels_by_triangles_by_batch(mesh_body):

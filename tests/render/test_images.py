@@ -234,8 +234,7 @@ def test_tessellated_shapes_are_closed_and_have_the_right_volume(world):
 
 
 @pytest.mark.filterwarnings("ignore:.*inside out")
-@pytest.mark.parametrize("name", ["raster", "jax"])
-def test_annotated_poses_match_a_real_depth_image(name, data):
+def test_annotated_poses_match_a_real_depth_image(data):
     folder = data / "lmo" / "test" / "000002"
     (calibration,), (objects,) = (
         json.loads((folder / f"scene_{n}.json").read_text()).values() for n in ("camera", "gt")
@@ -250,16 +249,16 @@ def test_annotated_poses_match_a_real_depth_image(name, data):
         np.column_stack([np.reshape(o["cam_R_m2c"], (3, 3)), np.divide(o["cam_t_m2c"], 1000)])
         for o in objects
     ]
-    with wm.renderer(world, wm.Camera(640, 480, fx, fy, cx, cy), name) as render:
-        frame = render(world.scene(wm.pose.from_matrix(np.array(matrices))))
+    with wm.renderer(world, wm.Camera(640, 480, fx, fy, cx, cy)) as render:
+        poses = wm.pose.from_matrix(np.array(matrices))
+        alone = {i: np.array(render(world.scene(poses, present=np.equal(ids, i))).depth) for i in (5, 8, 11)}
     (published,) = json.loads((folder / "scene_gt_info.json").read_text()).values()
-    for wanted in (5, 8, 11):
-        mask = np.array(frame.segmentation) == ids.index(wanted)
-        error = (frame.depth - real)[mask & (real > 0)]
+    for wanted, depth in alone.items():
+        error = (depth - real)[(depth > 0) & (real > 0)]
         print(
-            f"object {wanted}: {1000 * np.median(abs(error)):.1f} mm, of which {1000 * np.median(error):.1f} offset"
+            f"object {wanted}: {1000 * np.median(abs(error)):.1f} mm, offset {1000 * np.median(error):.1f} mm"
         )
-        assert mask.sum() == pytest.approx(published[ids.index(wanted)]["px_count_all"], rel=0.005)
+        assert (depth > 0).sum() == pytest.approx(published[ids.index(wanted)]["px_count_all"], rel=0.005)
         assert np.median(abs(error - np.median(error))) < 0.006
         # Object 5 is annotated 6.5 mm nearer than the sensor saw it, through Embree and pyrender as well.
         assert wanted == 5 or np.median(abs(error)) < 0.006

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
-from .._formulas import HUGE, ONE, Vector, along, column, cross, dot, minus, rotate, times, unit
+from .._formulas import HUGE, ONE, Vector, along, column, cross, dot, minus, rotate
 from .._protocol import Setup, View
 from ..shapes import Mesh
 from .screen import clipped, least, project, ray_through, rectangles, take, vectors
@@ -59,9 +59,8 @@ def nearest_faces(
         (jnp.maximum(p[2], q[2]) >= setup.near, project(setup, view, clipped(setup, p, q))) for p, q in ends
     ]
     towards = dot(cross(minus(b, a), minus(c, a)), a) <= 0
-    shown = take(view.present, triangles.body) & (
-        towards | ~take(_seen_from_outside(setup, triangles, view), triangles.body)
-    )
+    culls = take(_seen_from_outside(setup, triangles, view), triangles.body)
+    shown = take(view.present, triangles.body) & (towards | ~culls)
 
     def depth_at(face: Array, row: Array, col: Array) -> Array:
         corners = (vectors(points, index) for index in vectors(triangles.faces, face))
@@ -86,11 +85,9 @@ def _hit(setup: Setup, ray: Vector, a: Vector, b: Vector, c: Vector) -> Array:
     inside = offset != 0
     for p, q in ((a, b), (b, c), (c, a)):
         # This form changes only its sign when the neighbour takes the edge the other way.
-        side = unit(jnp, cross(along(p, q, ONE), times(minus(q, p), 1e6)))
-        inside &= dot(side, ray) * jnp.sign(offset) >= -EDGE_TOLERANCE
+        side = cross(along(p, q, ONE), minus(q, p))
+        inside &= dot(side, ray) * jnp.sign(offset) >= -EDGE_TOLERANCE * jnp.sqrt(dot(side, side))
     depth = offset / dot(normal, ray)
     # Seen edge on, a triangle's plane says little about its depth.
-    depth = jnp.clip(
-        depth, jnp.minimum(jnp.minimum(a[2], b[2]), c[2]), jnp.maximum(jnp.maximum(a[2], b[2]), c[2])
-    )
+    depth = jnp.clip(depth, *(pick(pick(a[2], b[2]), c[2]) for pick in (jnp.minimum, jnp.maximum)))
     return jnp.where(inside & (depth >= setup.near) & (depth <= setup.far), depth, HUGE)

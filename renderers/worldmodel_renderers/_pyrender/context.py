@@ -17,10 +17,9 @@ try:
     import pyrender
 
     # isort: split
-    # Only now, as pyrender has switched a PyOpenGL that was imported earlier over to EGL.
     from OpenGL import EGL, GL
     from OpenGL.arrays import ArrayDatatype, ctypesparameters
-    from pyrender.platforms import egl
+    from pyrender.platforms import egl  # switches a PyOpenGL that was imported earlier over to EGL
 except Exception as error:
     raise ImportError(f"{error}. {HELP}") from error
 finally:

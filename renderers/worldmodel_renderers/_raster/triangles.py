@@ -1,9 +1,9 @@
 """Meshes, rasterised in stages that each leave less work for the next.
 
-In small frames most triangles fall between pixel centres. So back faces are dropped, then each vertex is
-given its cell of the pixel grid, and a triangle whose corners share a row or a column of cells goes too. The rest
-are tested, many triangles to an instruction, against the 4 × 4 pixels at their corner. None of these stages
-branches. Only a triangle too large for that is filled span by span.
+In small frames most triangles fall between pixel centres. Each vertex is given its cell of the pixel grid. Back
+faces are dropped, and then triangles whose corners share a row or a column of cells. The rest are tested, many
+to an instruction, against the 4 × 4 pixels at their corner. None of these stages branches. Only a triangle too
+large for that is filled span by span.
 
 Two triangles evaluate their shared edge to exactly opposite values, so they leave no crack.
 """
@@ -36,8 +36,8 @@ def draw_mesh(
 ) -> None:
     faces, block = bodies.faces[bodies.first_face[body] : bodies.first_face[body + 1]], scratch.block[0]
     clipped = _project(lens, bodies, body, pose, scale, canvas.depth.shape, scratch)
-    # With the whole of a closed mesh beyond the near plane, the camera is outside it.
     kept = scratch.kept[: len(faces)]
+    # With the whole of a closed mesh beyond the near plane, the camera is outside it.
     if bodies.closed[body] and not clipped:
         kept = kept[: _keep_front(bodies, body, times(placement(pose)[1], ONE / scale), kept)]
     else:
@@ -50,15 +50,8 @@ def draw_mesh(
         for n in range(_find_masks(lens, canvas.depth.shape, block, count)):
             k = np.uint32(block.order[n])
             if block.mask[k] == LARGE:
-                _fill_spans(
-                    lens,
-                    _corner(block, 0, k),
-                    _corner(block, 1, k),
-                    _corner(block, 2, k),
-                    body,
-                    block.face[k],
-                    canvas,
-                )
+                a, b, c = _corner(block, 0, k), _corner(block, 1, k), _corner(block, 2, k)
+                _fill_spans(lens, a, b, c, body, block.face[k], canvas)
             else:
                 _fill_tile(lens, block, k, body, canvas)
 
