@@ -73,7 +73,10 @@ class Camera:
         rotation = Rotation.from_matrix(np.column_stack([right, np.cross(forward, right), forward]))
         pose = (*position, *rotation.as_quat(scalar_first=True))
 
-        width, height = checks.count("width", width), checks.count("height", height)
+        width, height = (
+            checks.count("width", width, MAX_IMAGE_SIDE),
+            checks.count("height", height, MAX_IMAGE_SIDE),
+        )
         focal = height / 2 / math.tan(math.radians(fov) / 2)
         return cls(width, height, focal, focal, (width - 1) / 2, (height - 1) / 2, pose, near=near, far=far)
 

@@ -38,7 +38,7 @@ def triple(
     name: str, value: Any, low: float = -math.inf, high: float = math.inf
 ) -> tuple[float, float, float]:
     """`value` as three finite floats from `low` to `high`."""
-    if isinstance(value, str) or not np.iterable(value) or len(value) != 3:
+    if isinstance(value, str) or not np.iterable(value) or len(list(value)) != 3:
         raise ValueError(f"{name} must be three numbers, not {value!r}")
     x, y, z = (number(f"each part of {name}", part, low, high) for part in value)
     return x, y, z

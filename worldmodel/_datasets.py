@@ -12,9 +12,10 @@ import jax
 import numpy as np
 
 from . import _checks as checks
+from . import _hdf5
 from ._config import LoadedConfig
 from ._episode.simulation import batched_episode
-from .store import _hdf5, _writing
+from .store import _writing
 from .store._manifest import Manifest
 
 SHARD_SIZE = 1024

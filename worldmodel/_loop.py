@@ -29,6 +29,19 @@ Message = dict[str, Any]
 SETTERS = (handlers.condition, handlers.substitute, handlers.replay, handlers.scope, handlers.block)
 
 
+class Rollout(NamedTuple):
+    """A loop that is about to run."""
+
+    step: Callable[[Any, Array], Any]
+    carry: Any
+    steps: int
+
+
+def announce(rollout: Rollout) -> Rollout:
+    """Show a loop to the handlers first. A filter stops the episode there, and a forecast changes the loop."""
+    return apply_stack({"type": "rollout", "value": rollout})["value"] if _PYRO_STACK else rollout
+
+
 class Looped(NamedTuple):
     """The last carry, the stacked outputs, and for each leaf of those whether it can differ between steps."""
 
@@ -48,7 +61,7 @@ def loop(step: Callable[[Any, Array], tuple[Any, Any]], carry: Any, steps: int) 
     @jax.jit
     def body(carry: Any, t: Array) -> tuple[Any, tuple[Any, Any]]:
         seed = handlers.seed(rng_seed=None if key is None else jax.random.fold_in(key, t))
-        with handlers.block(), (found := Sites()), _Row(around, t, steps), seed:
+        with handlers.block(), (found := Sites()), Row(around, t, steps), seed:
             carry, output = step(carry, t)
         arrays = {}
         for name, site in found.sites.items():
@@ -66,7 +79,7 @@ def loop(step: Callable[[Any, Array], tuple[Any, Any]], carry: Any, steps: int) 
     return Looped(last, outputs, outputs_vary)
 
 
-class _Row(Messenger):
+class Row(Messenger):
     """Gives the sites of step `t` their rows of the values that the handlers `around` the loop hold."""
 
     def __init__(self, around: Sequence[Messenger], t: Array, steps: int) -> None:
@@ -182,11 +195,14 @@ def _over_time(message: Message, stacked: dict[str, Any]) -> Message:
 def _varying_outputs(body: Jaxpr, carries: int) -> list[bool]:
     """For each output of a loop's body, whether it depends on time or on a part of the carry that changes."""
     *carried, time = body.invars[-carries - 1 :]
-    varying = {
-        time,
-        *(before for before, after in zip(carried, body.outvars, strict=False) if before is not after),
-    }
-    for equation in body.eqns:
-        if any(isinstance(var, Var) and var in varying for var in equation.invars):
-            varying.update(equation.outvars)
-    return [isinstance(var, Var) and var in varying for var in body.outvars]
+    changed = [before for before, after in zip(carried, body.outvars, strict=False) if before is not after]
+    return dependent_outputs(body, [time, *changed])
+
+
+def dependent_outputs(program: Jaxpr, inputs: Sequence[Var]) -> list[bool]:
+    """For each output, whether it may depend on these inputs. It does not look inside calls or loops."""
+    reached = set(inputs)
+    for equation in program.eqns:
+        if any(isinstance(var, Var) and var in reached for var in equation.invars):
+            reached.update(equation.outvars)
+    return [isinstance(var, Var) and var in reached for var in program.outvars]

@@ -1,4 +1,4 @@
-"""The `episode` workload with numpyro, brax and pyrender glued together by hand."""
+"""The `episode` and `slide` workloads with numpyro, brax and pyrender glued together by hand."""
 
 import os
 from concurrent.futures import ThreadPoolExecutor
@@ -28,14 +28,13 @@ def make_system():
         </mujoco>""")
 
 
-def make_drawer():
+def make_drawer(shapes):
     """Call this, and the function that it returns, on one thread."""
     os.environ["PYOPENGL_PLATFORM"] = "egl"
     np.infty = np.inf  # noqa: NPY201  (pyrender still uses the name)
     import pyrender
 
     scene = pyrender.Scene()
-    shapes = [*map(trimesh.creation.box, BOXES), trimesh.creation.icosphere(3, RADIUS)]
     nodes = [scene.add(pyrender.Mesh.from_trimesh(shape)) for shape in shapes]
     scene.add(pyrender.Mesh.from_trimesh(trimesh.creation.box(bounds=[(-100, -100, -1), (100, 100, 0)])))
     back = trimesh.unitize(np.subtract(EYE, TARGET))
@@ -46,8 +45,8 @@ def make_drawer():
 
     def draw(poses):
         frames = []
-        for frame in poses.reshape(-1, 3, 7):
-            matrices = np.tile(np.eye(4), (3, 1, 1))
+        for frame in poses.reshape(-1, len(nodes), 7):
+            matrices = np.tile(np.eye(4), (len(nodes), 1, 1))
             matrices[:, :3, :3] = Rotation.from_quat(frame[:, 3:], scalar_first=True).as_matrix()
             matrices[:, :3, 3] = frame[:, :3]
             for node, matrix in zip(nodes, matrices, strict=True):
@@ -58,14 +57,48 @@ def make_drawer():
     return draw
 
 
+def make_renderer(shapes):
+    gl_thread = ThreadPoolExecutor(1)
+    draw = gl_thread.submit(make_drawer, shapes).result()
+    return lambda poses: gl_thread.submit(draw, np.array(poses)).result()
+
+
+def call_back(render, poses):
+    image = jax.ShapeDtypeStruct((SIZE, SIZE), jnp.float32)
+    return jax.pure_callback(render, image, poses, vmap_method="expand_dims")
+
+
+def slide():
+    """On the cheapest stock setting that slides correctly."""
+    from inference_models import START, sliding
+
+    system = mjcf.loads("""
+        <mujoco>
+          <option timestep="0.002" cone="elliptic" iterations="8" ls_iterations="8"/>
+          <worldbody>
+            <geom type="plane" size="0 0 1"/><body><freejoint/><geom type="box" size=".1 .1 .1"/></body>
+          </worldbody>
+        </mujoco>""")
+    render = make_renderer([trimesh.creation.box(BOXES[0])])
+
+    def step(state, friction):
+        rough = system.replace(geom_friction=system.geom_friction.at[:, 0].set(friction))
+        end = jax.lax.fori_loop(
+            0, 20, lambda _, s: pipeline.step(rough, s, jnp.zeros(0)), pipeline.init(rough, *state)
+        )
+        return end.q, end.qd
+
+    return sliding(
+        lambda _, speed: (jnp.array(START), speed * jnp.eye(6)[0]),
+        lambda state: call_back(render, state[0][None]),
+        step,
+    )
+
+
 def build(batched):
     """A function from keys to a list of dicts, and one from a dict to the bodies' paths."""
     system, (network, weights) = make_system(), policy()
-    gl_thread = ThreadPoolExecutor(1)
-    draw = gl_thread.submit(make_drawer).result()
-
-    def render(poses):
-        return gl_thread.submit(draw, np.array(poses)).result()
+    render = make_renderer([*map(trimesh.creation.box, BOXES), trimesh.creation.icosphere(3, RADIUS)])
 
     def start():
         return pipeline.init(system, sample_poses().ravel(), jnp.zeros(18))
@@ -81,8 +114,7 @@ def build(batched):
     def episode(weights):
         def step(state, _):
             poses = state.q.reshape(3, 7)
-            image = jax.ShapeDtypeStruct((SIZE, SIZE), jnp.float32)
-            depth = jax.pure_callback(render, image, poses, vmap_method="expand_dims")
+            depth = call_back(render, poses)
             state, action = advance(state, depth, weights)
             return state, {"poses": poses, "depth": depth, "action": action}
 

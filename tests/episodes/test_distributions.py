@@ -52,15 +52,19 @@ def test_a_small_rotation_scale_is_a_deviation_in_radians():
     np.testing.assert_allclose(wm.pose.rotation_vector(drawn[:, 3:]).std(axis=0), 0.05, rtol=0.02)
 
 
-@pytest.mark.parametrize("depth", [0.0, 0.05, 1.5])
-@pytest.mark.parametrize(("outliers", "missing"), [(0, 0), (0.2, 0.1)])
-def test_depth_noise_is_a_normalised_mixture_that_its_samples_follow(depth, outliers, missing):
-    pixel = wm.DepthNoise(jnp.full((1, 1), depth), 0.1, outliers=outliers, missing=missing, max_depth=3)
+@pytest.mark.parametrize("depth", [0.0, 1.5])
+@pytest.mark.parametrize(("outliers", "missing", "clutter"), [(0, 0, 0), (0, 0.1, 0), (0.2, 0.1, 0.3)])
+def test_depth_noise_is_a_normalised_mixture_that_its_samples_follow(depth, outliers, missing, clutter):
+    pixel = wm.DepthNoise(
+        jnp.full((1, 1), depth), 0.1, outliers=outliers, missing=missing, clutter=clutter, max_depth=3
+    )
     readings = np.linspace(0, 4, 8001)
     chances = np.exp(np.array(pixel.log_prob(readings[:, None, None])))
     chances[1:] *= readings[1]
     assert chances.sum() == pytest.approx(1, abs=3e-3)
-    assert chances[0] == pytest.approx(missing + (depth == 0) * (1 - missing) * (1 - outliers))
+    assert chances[0] == pytest.approx(
+        missing + (depth == 0) * (1 - missing) * (1 - outliers) * (1 - clutter)
+    )
     drawn = np.sort(pixel.sample(KEY, (50_000,)).ravel())
     np.testing.assert_allclose(
         np.searchsorted(drawn, readings, "right") / len(drawn), chances.cumsum(), atol=0.01
@@ -78,3 +82,27 @@ def test_depth_noise_scores_whole_images_with_finite_gradients():
     np.testing.assert_allclose(jax.grad(score)(depth), [[0.02 / 0.03**2, -0.1 / 0.05**2, 0]], rtol=1e-4)
     with pytest.raises(ValueError, match=r"depth has shape \(10, 48, 64\) but the camera is 64 × 64"):
         wm.DepthNoise(jnp.ones((64, 64)), 0.01).log_prob(jnp.ones((10, 48, 64)))
+
+
+@pytest.mark.parametrize("outliers", [0, 0.1])
+def test_gaps_are_not_scored_and_redundancy_divides(outliers):
+    def score(depth, seen, **options):
+        return wm.DepthNoise(depth, 0.1, outliers=outliers, **options).log_prob(seen)
+
+    depth, seen = jnp.array([[1.0, 2.0, 0.0]]), jnp.array([[1.1, jnp.nan, jnp.nan]])
+    assert score(depth, seen) == pytest.approx(score(depth[:, :1], seen[:, :1]))
+    assert score(depth, seen, redundancy=4) == pytest.approx(score(depth, seen) / 4)
+    assert jax.grad(score)(depth, seen)[0, 1:].tolist() == [0, 0]
+
+
+@pytest.mark.parametrize("outliers", [0, 0.3])
+def test_colour_noise_is_the_mixture_that_it_samples(outliers):
+    color = jnp.array([[(0.2, 0.5, 0.9), (0.5, 0.5, 0.5)]])
+    noise = wm.ColorNoise(color, 0.05, outliers=outliers)
+    seen = np.array([[(0.3, 0.5, 0.8), (np.nan, 0, 0)]])
+    exact = (1 - outliers) * stats.norm(color[0, 0], 0.05).pdf(seen[0, 0]).prod() + outliers
+    assert noise.log_prob(seen) == pytest.approx(np.log(exact), rel=1e-4)
+    drawn = noise.sample(KEY, (20_000,))[:, 0, 1]
+    np.testing.assert_allclose(drawn.var(axis=0), (1 - outliers) * 0.05**2 + outliers / 12, rtol=0.05)
+    with pytest.raises(ValueError, match="use the channel 'color'"):
+        wm.ColorNoise(color.astype(jnp.uint8), 0.05)

@@ -94,7 +94,7 @@ def _cell(look: Colors, side: int) -> tuple[NDArray[np.uint8], NDArray[np.floati
 
 
 def _unit(rgba: NDArray[np.uint8]) -> NDArray[np.float32]:
-    return np.asarray(rgba, np.float32)[..., :3] / 255
+    return (np.asarray(rgba)[..., :3] / 255).astype(np.float32)
 
 
 def _uniform(color: tuple[float, ...], part: trimesh.Trimesh) -> NDArray[np.float32]:

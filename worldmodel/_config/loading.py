@@ -76,7 +76,7 @@ def load_config(name: str, overrides: Sequence[str] = ()) -> LoadedConfig:
             backend = import_named(config.renderer, source.folder(("renderer",))) if own else config.renderer
             return renderer(world, camera, backend, config.channels)
 
-    resolved = config.model_dump(mode="json") | {
+    resolved: dict[str, Any] = config.model_dump(mode="json") | {
         "parameters": parameters.model_dump(mode="json", fallback=repr)
     }
     for key in ("episode", "renderer"):

@@ -89,11 +89,10 @@ class Source:
     def _name(self, place: Place) -> str:
         key = ".".join(map(str, place))
         known = next(place[:size] for size in range(len(place), -1, -1) if place[:size] in self._lines)
-        if self._is_overridden(place) or (
-            known != place and any(k[: len(place)] == place for k in self._overridden)
-        ):
+        touched = any(override[: len(place)] == place for override in self._overridden)
+        if self._is_overridden(place) or (touched and known != place):
             return f"--set {key}"
-        return f"{self.file}, line {self._lines[known]}: {key}"
+        return f"{self.file}, line {self._lines[known]}{', with --set' * touched}: {key}"
 
 
 def _find(name: str) -> Path:

@@ -1,6 +1,6 @@
-"""NumPyro distributions over poses and depth images."""
+"""NumPyro distributions over poses and images."""
 
-from .depth import DepthNoise
+from .images import ColorNoise, DepthNoise
 from .poses import NormalPose, UniformPose
 
-__all__ = ["DepthNoise", "NormalPose", "UniformPose"]
+__all__ = ["ColorNoise", "DepthNoise", "NormalPose", "UniformPose"]

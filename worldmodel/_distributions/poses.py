@@ -18,22 +18,7 @@ from numpyro.distributions import Distribution, constraints
 from numpyro.distributions.util import validate_sample
 
 from .. import pose
-
-
-class _Poses(constraints.ParameterFreeConstraint):
-    """Seven finite numbers, of which the last four have unit length."""
-
-    event_dim = 1
-
-    def __call__(self, value: Any) -> Any:
-        unit = jnp.abs(jnp.linalg.norm(value[..., 3:], axis=-1) - 1) < 1e-2  # allows for three decimals
-        return unit & jnp.isfinite(value).all(axis=-1)
-
-    def feasible_like(self, prototype: Any) -> Any:
-        return jnp.broadcast_to(pose.make(), jnp.shape(prototype))
-
-
-poses = _Poses()
+from .pose_support import Poses
 
 
 class UniformPose(Distribution):
@@ -44,7 +29,6 @@ class UniformPose(Distribution):
 
     arg_constraints: ClassVar = {"low": constraints.real_vector, "high": constraints.real_vector}
     reparametrized_params: ClassVar = ["low", "high"]
-    support = poses
 
     def __init__(self, low: Any, high: Any, *, validate_args: bool | None = None) -> None:
         self.low, self.high = jnp.broadcast_arrays(_vectors("low", low, 3), _vectors("high", high, 3))
@@ -52,13 +36,16 @@ class UniformPose(Distribution):
             raise ValueError(f"low {low} must not be above high {high} in any coordinate")
         super().__init__(self.low.shape[:-1], (7,), validate_args=validate_args)
 
+    @constraints.dependent_property(is_discrete=False, event_dim=1)
+    def support(self) -> Poses:
+        return Poses(self.low, self.high)
+
     def sample(self, key: Any, sample_shape: tuple[int, ...] = ()) -> Float[Array, "*batch 7"]:
         shape = sample_shape + self.batch_shape
         position_key, rotation_key = jax.random.split(key)
         position = jax.random.uniform(position_key, (*shape, 3), minval=self.low, maxval=self.high)
         return pose.make(position, _unit(jax.random.normal(rotation_key, (*shape, 4))))
 
-    @validate_sample
     def log_prob(self, value: Any) -> Float[Array, "*batch"]:
         position, low, high = jnp.broadcast_arrays(value[..., :3], self.low, self.high)
         inside = ((position >= low) & (position <= high)).all(axis=-1)
@@ -76,12 +63,12 @@ class NormalPose(Distribution):
     """
 
     arg_constraints: ClassVar = {
-        "loc": poses,
+        "loc": Poses(),
         "position_scale": constraints.independent(constraints.positive, 1),
         "rotation_scale": constraints.positive,
     }
     reparametrized_params: ClassVar = ["loc", "position_scale", "rotation_scale"]
-    support = poses
+    support = Poses()
 
     def __init__(
         self, loc: Any, position_scale: Any, rotation_scale: ArrayLike, *, validate_args: bool | None = None
@@ -106,12 +93,19 @@ class NormalPose(Distribution):
     @validate_sample
     def log_prob(self, value: Any) -> Float[Array, "*batch"]:
         position = norm.logpdf(*jnp.broadcast_arrays(value[..., :3], self.loc[..., :3], self.position_scale))
-        turn = pose.quaternion_multiply(pose.quaternion_inverse(self.loc[..., 3:]), value[..., 3:])
-        turn = _unit(turn) * 2 / jnp.broadcast_to(self.rotation_scale, turn.shape[:-1])[..., None]
-        # Integrate the normal along the line through ±q: what remains is E|r|³ for r ~ N(t, 1).
-        t = turn[..., 0]
-        moment = t * (t * t + 3) * erf(t / math.sqrt(2)) + 2 * (t * t + 2) * norm.pdf(t)
-        return position.sum(axis=-1) + norm.logpdf(turn[..., 1:]).sum(axis=-1) + jnp.log(moment / 2)
+        return position.sum(axis=-1) + rotation_log_prob(
+            value[..., 3:], self.loc[..., 3:], self.rotation_scale
+        )
+
+
+def rotation_log_prob(quaternion: Array, center: Array, scale: Array) -> Array:
+    """The density of the rotations that `center + scale / 2 * normal` gives, once scaled to unit length."""
+    turn = _unit(pose.quaternion_multiply(pose.quaternion_inverse(center), quaternion))
+    turn *= 2 / jnp.broadcast_to(scale, turn.shape[:-1])[..., None]
+    # Integrate the normal along the line through ±q: what remains is E|r|³ for r ~ N(t, 1).
+    t = turn[..., 0]
+    moment = t * (t * t + 3) * erf(t / math.sqrt(2)) + 2 * (t * t + 2) * norm.pdf(t)
+    return norm.logpdf(turn[..., 1:]).sum(axis=-1) + jnp.log(moment / 2)
 
 
 def _vectors(name: str, value: Any, size: int) -> Array:

@@ -11,7 +11,7 @@ from jaxtyping import Array
 from numpyro.primitives import _PYRO_STACK, Messenger, apply_stack
 
 from .. import _checks as checks
-from .._loop import loop
+from .._loop import Rollout, announce, loop
 from .._scene import Scene
 
 MAX_STEPS = 1_000_000
@@ -45,7 +45,7 @@ def rollout(step: Callable[[Carry, Array], Carry], scene: Carry, steps: int) -> 
     Returns:
         The carry after the last step.
     """
-    steps = checks.count("steps", steps, MAX_STEPS)
+    step, scene, steps = announce(Rollout(step, scene, checks.count("steps", steps, MAX_STEPS)))
 
     def recorded_step(carry: Carry, t: Array) -> tuple[Carry, Scene | None]:
         with (scenes := Scenes()):
@@ -136,7 +136,7 @@ def _send(span: Span) -> None:
 
 
 def _check_same_form(given: Any, returned: Any) -> None:
-    if jax.tree.structure(given) != jax.tree.structure(returned):
+    if jax.tree.structure(given) != jax.tree.structure(returned):  # type: ignore[operator]
         raise TypeError(
             f"step was given {_outline(given)} but returned {_outline(returned)}. It must return the next carry, "
             "in the same form, and nothing else. Record other values with numpyro.deterministic."

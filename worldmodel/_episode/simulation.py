@@ -2,20 +2,19 @@
 
 import functools
 import warnings
-from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.tree_util import PyTreeDef
 from jaxtyping import Array
 from numpyro import handlers
 
 from .._scene import Scene
 from .._scene_dict import scene_dict
 from .._sites import Sites
+from ..batching._arguments import Constant, Constants, is_array, split_arguments
 from ..batching._chunks import ChunkedMap
 from .rollouts import Scenes, first_scene
 
@@ -55,25 +54,20 @@ def batched_episode(episode: Callable[..., Any], args: Sequence[Any]) -> tuple[C
         raise TypeError(
             f"episode must be a function, not {type(episode).__name__}: pass it without calling it"
         )
-    if not isinstance(args, tuple | list):
-        raise TypeError(f"args must be a tuple, as in args=(params,), not {type(args).__name__}")
-    leaves, tree = jax.tree.flatten(tuple(args))
-    constants = tuple(None if _is_array(leaf) else _Constant(leaf) for leaf in leaves)
-    return _program(_Constant(episode), tree, constants), [leaf for leaf in leaves if _is_array(leaf)]
+    constants, arrays = split_arguments(args)
+    return _program(Constant(episode), constants), arrays
 
 
 @functools.lru_cache(maxsize=8)
-def _program(episode: "_Constant", tree: PyTreeDef, constants: tuple["_Constant | None", ...]) -> ChunkedMap:
-    def run(key: Array, arrays: list[Array]) -> dict[str, Any]:
-        remaining = iter(arrays)
-        args = tree.unflatten(
-            [next(remaining) if constant is None else constant.value for constant in constants]
-        )
-        with handlers.block(), (found := Sites()), (scenes := Scenes()), handlers.seed(rng_seed=key):
-            returned = episode.value(*args)
-        return _record(found.sites, scenes.joined() or first_scene(returned))
+def _program(episode: Constant, constants: Constants) -> ChunkedMap:
+    return ChunkedMap(lambda key, arrays: run_episode(lambda: episode.value(*constants.join(arrays)), key))
 
-    return ChunkedMap(run)
+
+def run_episode(episode: Callable[[], Any], key: Array) -> dict[str, Any]:
+    """One episode's record."""
+    with handlers.block(), (found := Sites()), (scenes := Scenes()), handlers.seed(rng_seed=key):
+        returned = episode()
+    return _record(found.sites, scenes.joined() or first_scene(returned))
 
 
 def _record(sites: dict[str, dict[str, Any]], scenes: Scene | None) -> dict[str, Any]:
@@ -93,38 +87,14 @@ def _record(sites: dict[str, dict[str, Any]], scenes: Scene | None) -> dict[str,
 
 def _checked_keys(keys: Any) -> Array:
     example = "such as jax.random.split(jax.random.key(0), 1024)"
-    if isinstance(keys, list | tuple) and keys and all(map(_is_array, keys)):
+    if isinstance(keys, list | tuple) and keys and all(map(is_array, keys)):
         keys = jnp.stack(keys)
-    if _is_array(keys) and keys.dtype == np.uint32 and keys.shape[-1:] == (2,):
+    if is_array(keys) and keys.dtype == np.uint32 and keys.shape[-1:] == (2,):
         keys = jax.random.wrap_key_data(keys)
-    if not _is_array(keys) or not jax.dtypes.issubdtype(keys.dtype, jax.dtypes.prng_key):
+    if not is_array(keys) or not jax.dtypes.issubdtype(keys.dtype, jax.dtypes.prng_key):
         raise TypeError(f"keys must be PRNG keys, {example}, not {type(keys).__name__}")
     if isinstance(keys, jax.core.Tracer):
         raise TypeError("simulate compiles and batches by itself: call it outside jax.jit and jax.vmap")
     if keys.ndim != 1 or not len(keys):
         raise ValueError(f"keys has shape {keys.shape}, but must hold one key for each episode, {example}")
     return keys
-
-
-def _is_array(value: Any) -> bool:
-    return isinstance(value, jax.Array | np.ndarray | np.generic)
-
-
-@dataclass(frozen=True, eq=False)
-class _Constant:
-    """Any value as a cache key: by type and equality if it can be hashed, and otherwise by identity."""
-
-    value: Any
-
-    def _key(self) -> Hashable:
-        try:
-            hash(self.value)
-        except TypeError:
-            return id(self.value)
-        return type(self.value), self.value
-
-    def __hash__(self) -> int:
-        return hash(self._key())
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Constant) and self._key() == other._key()

@@ -46,7 +46,7 @@ def lift_apart(bodies: Sequence[Body], scene: Scene, floor: bool) -> Float[Array
         lift = jnp.where(clash, jnp.inf, tries[:, 0]).min()
         return lifts.at[i].set(jnp.where(scene.present[i], lift, 0)), None
 
-    lifts, _ = jax.lax.scan(place, jnp.zeros_like(low[:, 2]), np.flatnonzero(~fixed))
+    lifts, _ = jax.lax.scan(place, jnp.zeros_like(low[:, 2]), order[~fixed])
     return scene.pose.at[:, 2].add(lifts)
 
 

@@ -4,11 +4,12 @@ XLA makes poor use of several cores within one program of many small operations.
 a thread, which runs whole chunks by itself. With several devices, each chunk is split evenly between them.
 """
 
+import functools
 import math
 import os
 from collections import deque
 from collections.abc import Callable, Generator, Hashable, Iterable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from operator import itemgetter
 from typing import Any
 
@@ -21,7 +22,7 @@ from ._host_errors import original_errors
 
 # Samples for each device. On the CPU a small chunk stays in cache; an accelerator needs many to be busy.
 CPU_CHUNK = 64
-ACCELERATOR_CHUNK = 4096
+ACCELERATOR_FACTOR = 64
 CHUNK_BYTES = 2**28  # of results, for each device
 
 
@@ -30,12 +31,19 @@ class ChunkedMap:
 
     def __init__(self, fn: Callable[[Any, Any], Any]) -> None:
         self._fn = jax.jit(fn)  # so that finding the results' shapes and compiling share one trace
+        self._results: dict[Hashable, Any] = {}
         self._programs: dict[Hashable, Callable[..., Any]] = {}
 
-    def __call__(self, samples: Any, shared: Any, *, chunk: int | None = None) -> Any:
+    def __call__(
+        self, samples: Any, shared: Any, *, chunk: int | None = None, per_core: int = CPU_CHUNK
+    ) -> Any:
         """The results for all samples, stacked in NumPy arrays."""
         total = _length(samples)
-        chunk = self.chunk_size(samples, shared, total) if chunk is None else checks.count("chunk", chunk)
+        chunk = (
+            self.chunk_size(samples, shared, total, per_core)
+            if chunk is None
+            else checks.count("chunk", chunk)
+        )
         results = jax.tree.map(
             lambda leaf: np.empty((total, *leaf.shape), leaf.dtype), self.result(samples, shared)
         )
@@ -55,7 +63,10 @@ class ChunkedMap:
         mesh = Mesh(devices, ("batch",))
         padded = math.ceil(chunk / len(devices)) * len(devices)
         program = self._compiled(like, shared, padded, mesh)
-        shared = jax.device_put(shared, NamedSharding(mesh, jax.P()))
+        everywhere = NamedSharding(mesh, jax.P())
+        shared = jax.tree.map(
+            lambda leaf: leaf if _is_small(leaf) else jax.device_put(leaf, everywhere), shared
+        )
         x64 = jax.enable_x64.value  # a thread does not inherit it
 
         def run(piece: Any) -> Any:
@@ -67,7 +78,7 @@ class ChunkedMap:
                 return jax.tree.map(lambda leaf: np.asarray(leaf)[:size], found)
 
         workers = _workers(devices)
-        pool = ThreadPoolExecutor(workers, "worldmodel-chunks")
+        pool = _pool(workers, os.getpid())
         pending: deque[Future[Any]] = deque()
         try:
             for piece in pieces:
@@ -77,28 +88,33 @@ class ChunkedMap:
             while pending:
                 yield pending.popleft().result()
         finally:
-            pool.shutdown(cancel_futures=True)
+            wait([future for future in pending if not future.cancel()])
 
     def result(self, samples: Any, shared: Any) -> Any:
         """The shapes and dtypes of one sample's result."""
-        return self._fn.eval_shape(_shaped(samples, ()), shared)
+        signature = _signature(samples, shared)
+        if signature not in self._results:
+            self._results[signature] = self._fn.eval_shape(_shaped(samples, ()), shared)
+        return self._results[signature]
 
-    def chunk_size(self, samples: Any, shared: Any, total: int) -> int:
-        """A chunk that keeps every worker busy and fits in memory. Few sizes occur, so few are compiled."""
+    def chunk_size(self, samples: Any, shared: Any, total: int, per_core: int = CPU_CHUNK) -> int:
+        """A chunk that keeps every worker busy and fits in memory. Few sizes occur, so few are compiled.
+
+        `per_core` is how many samples suit one core of a CPU.
+        """
         devices = _devices()
         result = self.result(samples, shared)
         sample_bytes = max(1, sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(result)))
         fits = 2 ** int(math.log2(max(1, CHUNK_BYTES / sample_bytes)))
         share = 2 ** math.ceil(math.log2(max(1, total / _workers(devices) / len(devices))))
-        preferred = CPU_CHUNK if devices[0].platform == "cpu" else ACCELERATOR_CHUNK
+        preferred = per_core * (1 if devices[0].platform == "cpu" else ACCELERATOR_FACTOR)
         return min(min(preferred, fits, share) * len(devices), 2 ** math.ceil(math.log2(total)))
 
     def _compiled(self, samples: Any, shared: Any, size: int, mesh: Mesh) -> Any:
-        samples = _shaped(samples, (size,))
-        shared = jax.tree.map(lambda leaf: _like(jax.typeof(leaf)), shared)
-        leaves, tree = jax.tree.flatten((samples, shared))
-        signature = (tree, tuple(leaves), mesh)
+        signature = _signature(samples, shared), size, mesh
         if signature not in self._programs:
+            samples = _shaped(samples, (size,))
+            shared = jax.tree.map(lambda leaf: _like(jax.typeof(leaf)), shared)
 
             def batch(data: Any, shared: Any) -> Any:
                 return jax.vmap(self._fn, (0, None))(jax.tree.map(_restore_key, samples, data), shared)
@@ -121,12 +137,30 @@ def to_data(samples: Any) -> Any:
     )
 
 
+def _signature(samples: Any, shared: Any) -> Hashable:
+    """All that a trace depends on. A sampler asks for it hundreds of times a second, so it is kept cheap."""
+    (rows, row_tree), (common, common_tree) = jax.tree.flatten(samples), jax.tree.flatten(shared)
+    types = *((leaf.shape[1:], leaf.dtype) for leaf in rows), *map(jax.typeof, common)
+    return row_tree, common_tree, types, jax.enable_x64.value
+
+
+@functools.cache
+def _pool(workers: int, process: int) -> ThreadPoolExecutor:
+    """Threads last from call to call, but do not survive a fork."""
+    return ThreadPoolExecutor(workers, "worldmodel-chunks")
+
+
+def _is_small(leaf: Any) -> bool:
+    """Passing it with every chunk costs less than one `device_put`."""
+    return not isinstance(leaf, jax.Array) and getattr(leaf, "nbytes", 0) < 2**16
+
+
 def _length(samples: Any) -> int:
     return len(jax.tree.leaves(samples)[0])
 
 
 def _devices() -> list[Any]:
-    chosen = jax.config.jax_default_device
+    chosen = jax.default_device.value
     return [chosen] if isinstance(chosen, jax.Device) else jax.local_devices(backend=chosen)
 
 

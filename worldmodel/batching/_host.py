@@ -47,7 +47,8 @@ class HostFunction:
     ) -> None:
         if not callable(fn):
             raise TypeError(f"host_function needs a function, not {fn!r}")
-        leaves, self._result_tree = jax.tree.flatten_with_path(result)
+        leaves = jax.tree.leaves_with_path(result)
+        self._result_tree: Any = jax.tree.structure(result)
         if not all(hasattr(leaf, "shape") and hasattr(leaf, "dtype") for _, leaf in leaves):
             raise TypeError(f"result must be made of jax.ShapeDtypeStruct(shape, dtype), not {result!r}")
         self._results = [
@@ -101,7 +102,7 @@ class HostFunction:
         return out
 
     def _apply(self, tree: PyTreeDef, arrays: Arrays, out: Arrays, leading: tuple[int, ...]) -> Arrays:
-        args, kwargs = tree.unflatten(arrays)
+        args, kwargs = jax.tree.unflatten(tree, arrays)
         if self._in_place:
             if self._fn(*args, **kwargs, out=self._result_tree.unflatten(out)) is not None:
                 raise TypeError(

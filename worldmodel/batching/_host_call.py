@@ -61,7 +61,7 @@ def _result_types(*operands: Any, call: Call, batch: tuple[int, ...]) -> list[An
     meshes = [operand.sharding.mesh for operand in operands if not operand.sharding.mesh.empty]
     spec = [next(filter(None, (o.sharding.spec[axis] for o in operands)), None) for axis in range(len(batch))]
     varying = frozenset().union(*(operand.manual_axis_type.varying for operand in operands))
-    placement = {
+    placement: dict[str, Any] = {
         "sharding": jax.NamedSharding(
             meshes[0] if meshes else jax.sharding.get_abstract_mesh(), jax.P(*spec)
         ),

@@ -27,7 +27,7 @@ def unstack(tree: Any) -> list[Any]:
                 f"but tree{keystr(path)} has {len(leaf)}"
             )
     columns = [to_host(leaf) for _, leaf in leaves]
-    return list(map(structure.unflatten, zip(*columns, strict=True)))
+    return [jax.tree.unflatten(structure, row) for row in zip(*columns, strict=True)]
 
 
 def stack(trees: Iterable[Any]) -> Any:
@@ -39,13 +39,15 @@ def stack(trees: Iterable[Any]) -> Any:
     rows = []
     for index, tree in enumerate(trees):
         row, found = jax.tree.flatten(tree)
-        if found != structure:
+        if found != structure:  # type: ignore[operator]
             raise ValueError(
                 f"cannot stack: item 0 has the structure {structure} but item {index} has {found}"
             )
         rows.append(row)
     columns = zip(leaves, zip(*rows, strict=True), strict=True)
-    return structure.unflatten([_stack_leaves(keystr(path), column) for (path, _), column in columns])
+    return jax.tree.unflatten(
+        structure, [_stack_leaves(keystr(path), column) for (path, _), column in columns]
+    )
 
 
 def to_host(leaf: Any) -> Any:

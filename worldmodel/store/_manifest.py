@@ -5,7 +5,8 @@ from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Any, Self
 
-FORMAT_VERSION = 1
+from .._hdf5 import FORMAT_VERSION, check_version
+
 MANIFEST = "manifest.json"
 SHARD_PATTERN = "episodes-*.h5"
 
@@ -62,12 +63,3 @@ class Manifest:
 
 def shard_path(folder: Path, shard: int) -> Path:
     return folder / SHARD_PATTERN.replace("*", f"{shard:06}")
-
-
-def check_version(version: Any, path: Path) -> None:
-    if version is None:
-        raise ValueError(f"{path} has no format version, so worldmodel did not write it")
-    if version != FORMAT_VERSION:
-        raise ValueError(
-            f"{path} has format version {version}, but this worldmodel reads {FORMAT_VERSION}: upgrade it"
-        )

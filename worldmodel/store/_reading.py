@@ -9,8 +9,8 @@ from typing import Any, overload
 
 import h5py
 
-from . import _hdf5
-from ._manifest import Manifest, check_version, shard_path
+from .. import _hdf5
+from ._manifest import Manifest, shard_path
 
 
 def open(folder: str | os.PathLike[str]) -> "Episodes":
@@ -59,7 +59,7 @@ class Episodes(Sequence[dict[str, Any]]):
             )
         try:
             with h5py.File(path, "r", locking=False) as file:
-                check_version(file.attrs.get("format_version"), path)
+                _hdf5.check_version(file.attrs.get("format_version"), path)
                 yield file
         except (OSError, KeyError, IndexError, RuntimeError) as error:
             raise ValueError(

@@ -8,11 +8,10 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import h5py
 import jax
 
-from . import _hdf5
-from ._manifest import FORMAT_VERSION, MANIFEST, SHARD_PATTERN, Manifest, shard_path
+from .. import _hdf5
+from ._manifest import MANIFEST, SHARD_PATTERN, Manifest, shard_path
 
 UNFINISHED = ".partial"
 
@@ -62,8 +61,8 @@ def write_shard(folder: Path, manifest: Manifest, shard: int, like: Any, pieces:
     """Write batches of records shaped `like`, as they come. The shard gets its name only once it is whole."""
     path, episodes = shard_path(folder, shard), manifest.episodes_in(shard)
     with _locked(path.with_name(path.name + UNFINISHED), wait=False) as unfinished:
-        with h5py.File(unfinished, "w", libver=("v110", "v110"), locking=False) as file:
-            file.attrs.update(format_version=FORMAT_VERSION, first_episode=episodes.start)
+        with _hdf5.new_file(unfinished) as file:
+            file.attrs["first_episode"] = episodes.start
             datasets, row = jax.tree.leaves(_hdf5.create(file, like, len(episodes))), 0
             for piece in pieces:
                 leaves = jax.tree.leaves(piece)

@@ -1,5 +1,7 @@
 """The links of a MuJoCo model as bodies, so that they are drawn and recorded like any other."""
 
+from typing import Any
+
 import mujoco
 import numpy as np
 import trimesh
@@ -18,13 +20,13 @@ def link_bodies(model: mujoco.MjModel) -> dict[int, Body]:
     """A body for each link that has a shape, by MuJoCo's number. Shapes of the world itself make one too."""
     bodies = {}
     for link in range(model.nbody):
-        geoms = np.flatnonzero(model.geom_bodyid == link)
+        geoms = np.flatnonzero(model.geom_bodyid == link).tolist()
         surfaces = {geom: found for geom in geoms if (found := _surface(model, geom)) is not None}
         if not surfaces:
             continue
         shown = [geom for geom in surfaces if model.geom_group[geom] < HIDDEN_GROUP and _rgba(model, geom)[3]]
         drawn = shown or list(surfaces)
-        whole = trimesh.util.concatenate([surfaces[geom] for geom in drawn])
+        whole: Any = trimesh.util.concatenate([surfaces[geom] for geom in drawn])
         colors = np.concatenate(
             [np.tile(_rgba(model, geom)[:3], (len(surfaces[geom].vertices), 1)) for geom in drawn]
         )

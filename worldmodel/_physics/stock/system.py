@@ -131,7 +131,8 @@ def _add_bodies(spec: mujoco.MjSpec, bodies: Sequence[Body], floor: bool) -> dic
         owners[name] = owner
         return name
 
-    geoms, pairs = [], []
+    geoms: list[list[str]] = []
+    pairs: list[tuple[str, str]] = []
     for index, body in enumerate(bodies):
         parent = spec.worldbody
         if not body.fixed:

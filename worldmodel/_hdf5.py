@@ -3,16 +3,35 @@
 import math
 import re
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
 import h5py
 import numpy as np
 
+FORMAT_VERSION = 1
+
 # HDF5 checks a whole block whenever any of it is read.
 BLOCK_BYTES = 2**16
 
 _SEQUENCES = {"list": list, "tuple": tuple}
+
+
+def new_file(path: Path) -> h5py.File:
+    # This version of HDF5's format is the first that has checksums on all of its own structures.
+    file = h5py.File(path, "w", libver=("v110", "v110"), locking=False)
+    file.attrs["format_version"] = FORMAT_VERSION
+    return file
+
+
+def check_version(version: Any, path: Path) -> None:
+    if version is None:
+        raise ValueError(f"{path} has no format version, so worldmodel did not write it")
+    if version != FORMAT_VERSION:
+        raise ValueError(
+            f"{path} has format version {version}, but this worldmodel reads {FORMAT_VERSION}: upgrade it"
+        )
 
 
 def check_storable(tree: Any, path: str = "record") -> None:

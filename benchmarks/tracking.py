@@ -1,0 +1,158 @@
+"""Track a crate, a brick and a ball as they collide, from 100 depth frames of 64 × 64 with 5 mm of noise.
+
+The bodies slide on a slippery floor, and a spring pulls each to the middle so that they keep meeting. A screen hangs
+in front of the camera. Only episodes in which every body collides, and one is wholly hidden for at least 5 frames
+in a row but none for over 30 in all, are used. The tracker's guess of each start is 10 cm and 30° off,
+and it does not know the velocities.
+"""
+
+import argparse
+import itertools
+import time
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+
+import worldmodel as wm
+
+FRAMES, MOVING = 100, 3
+SLIPPERY = {"mass": 1.0, "friction": 0.02, "restitution": 0.6, "actuated": True}
+BODIES = [
+    wm.Body.box("crate", (0.2, 0.2, 0.2), **SLIPPERY),
+    wm.Body.box("brick", (0.3, 0.15, 0.1), **SLIPPERY),
+    wm.Body.sphere("ball", 0.1, **SLIPPERY),
+]
+WORLD = wm.World(BODIES)
+SEEN = wm.World([*BODIES, wm.Body.box("screen", (0.2, 0.01, 0.3), fixed=True)])  # nothing can reach it
+SCREEN = wm.pose.make((0.1, -0.8, 0.6))
+RENDER = wm.renderer(SEEN, wm.Camera.look_at((0, -1.6, 1.1), (0, 0, 0.1), 64, 64, 45))
+HEIGHTS = jnp.array([0.1, 0.05, 0.1])
+
+
+def look(scene):
+    return RENDER(SEEN.scene(jnp.vstack([scene.pose, SCREEN])))
+
+
+def advance(scene):
+    return WORLD.step(scene, -4 * scene.position * jnp.array([[1, 1, 0]]))
+
+
+def truth():
+    angles = numpyro.sample("angles", dist.Uniform(-0.4, 0.4).expand([MOVING])) + 2 * jnp.pi / 3 * jnp.arange(
+        MOVING
+    )
+    yaws = numpyro.sample("yaws", dist.Uniform(0, 2 * jnp.pi).expand([MOVING]))
+    speeds = numpyro.sample("speeds", dist.Normal(0, 0.4).expand([MOVING, 2]))
+    positions = jnp.stack([0.45 * jnp.cos(angles), 0.45 * jnp.sin(angles), HEIGHTS], axis=1)
+    poses = wm.pose.make(
+        positions, wm.pose.quaternion_from_rotation_vector(jnp.outer(yaws, jnp.array([0, 0, 1])))
+    )
+
+    def step(scene, t):
+        frame = look(scene)
+        numpyro.deterministic(
+            "visible", (frame.segmentation[..., None] == jnp.arange(MOVING)[None, None]).any((0, 1))
+        )
+        numpyro.deterministic("pose", scene.pose)
+        numpyro.sample("depth", wm.DepthNoise(frame.depth, 0.005))
+        return advance(scene)
+
+    wm.rollout(step, WORLD.scene(poses, velocity=jnp.pad(speeds, ((0, 0), (0, 1)))), FRAMES)
+
+
+def tracker(guess, push=0.06, twist=0.5, redundancy=4.0, sigma=0.02):
+    """The same physics, with a random kick before each frame that lets it follow what the frames show."""
+    poses = numpyro.sample("poses", wm.NormalPose(guess, 0.07, 0.35).to_event(1))
+    velocity = numpyro.sample("velocity", dist.Normal(0, 0.4).expand([MOVING, 2]).to_event(2))
+
+    def step(scene, t):
+        kick = numpyro.sample(
+            "kick", dist.StudentT(3, 0, push * jnp.array([[1, 1, 0.3]] * MOVING)).to_event(2)
+        )
+        spin = numpyro.sample(
+            "spin", dist.StudentT(3, 0, twist * jnp.array([[0.3, 0.3, 1]] * MOVING)).to_event(2)
+        )
+        turn = wm.pose.quaternion_from_rotation_vector(2 * WORLD.dt * spin)
+        pose = wm.pose.make(
+            scene.position + 2 * WORLD.dt * kick, wm.pose.quaternion_multiply(turn, scene.quaternion)
+        )
+        scene = scene.replace(
+            pose=pose, velocity=scene.velocity + kick, angular_velocity=scene.angular_velocity + spin
+        )
+        numpyro.deterministic("pose", pose)
+        numpyro.sample("depth", wm.DepthNoise(look(scene).depth, sigma, outliers=0.01, redundancy=redundancy))
+        return advance(scene)
+
+    wm.rollout(step, WORLD.scene(poses, velocity=jnp.pad(velocity, ((0, 0), (0, 1)))), FRAMES)
+
+
+def episodes(seed, count):
+    def is_hard(record):
+        collide = all(body["touched"].any() for body in record["scene"].values())
+        runs = [
+            len(list(run))
+            for column in record["visible"].T
+            for seen, run in itertools.groupby(column)
+            if not seen
+        ]
+        return (
+            collide
+            and max(runs, default=0) >= 5
+            and record["visible"].mean(axis=0).min() >= 0.7
+            and record["visible"][:5].all()
+        )
+
+    records = wm.unstack(wm.simulate(truth, jax.random.split(jax.random.key(seed), 256)))
+    return [record for record in records if is_hard(record)][:count]
+
+
+def rough_guess(poses, rng):
+    shift, axis = (
+        vector / np.linalg.norm(vector, axis=1, keepdims=True) for vector in rng.normal(size=(2, MOVING, 3))
+    )
+    turn = wm.pose.quaternion_from_rotation_vector(np.radians(30) * axis)
+    return wm.pose.make(poses[:, :3] + 0.1 * shift, wm.pose.quaternion_multiply(turn, poses[:, 3:]))
+
+
+def track(record, method, rng, tuning=()):
+    """Frames per second, and each frame's error in metres and degrees, from only the frames up to it."""
+    guess = rough_guess(record["pose"][0], rng)
+    start = time.perf_counter()
+    live = method.start(tracker, key=jax.random.key(rng.integers(2**31)), args=(guess, *tuning))
+    latest = []
+    for depth in record["depth"]:
+        live.update({"depth": depth})
+        latest.append(live.posterior().draws["pose"][:, -1])
+    rate = FRAMES / (time.perf_counter() - start)
+    found = np.array(
+        [[wm.queries.mean_pose(body, draws[::4, i]) for i, body in enumerate(BODIES)] for draws in latest]
+    )
+    angles = [
+        wm.queries.rotation_error(body, found[:, i], record["pose"][:, i]) for i, body in enumerate(BODIES)
+    ]
+    return rate, np.linalg.norm(found[..., :3] - record["pose"][..., :3], axis=-1), np.degrees(angles).T
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--episodes", type=int, default=10)
+    parser.add_argument("--seed", type=int, default=0)
+    options = parser.parse_args()
+    method, rng = wm.SMC(64, moves=6, lag=1), np.random.default_rng(options.seed)
+    records = episodes(options.seed, options.episodes)
+    method.start(tracker, key=jax.random.key(0), args=(rough_guess(records[0]["pose"][0], rng),)).update(
+        {"depth": records[0]["depth"][0]}
+    )  # compiles
+    rates, distances, angles = map(
+        np.array, zip(*(track(record, method, rng) for record in records), strict=True)
+    )
+    print(f"{len(records)} episodes, {np.median(rates):.1f} frames/s (slowest {rates.min():.1f})")
+    for i, body in enumerate(BODIES):
+        each = np.median(distances[..., i], axis=1), np.median(angles[..., i], axis=1)
+        print(
+            f"{body.name}: median {1000 * np.median(distances[..., i]):.1f} mm, {np.median(angles[..., i]):.1f}°; "
+            f"in its worst episode {1000 * each[0].max():.1f} mm, {each[1].max():.1f}°"
+        )

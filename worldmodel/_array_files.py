@@ -1,0 +1,48 @@
+"""One HDF5 file that holds a tree of arrays and some JSON: a posterior, or a trained network."""
+
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import h5py
+import jax
+import numpy as np
+
+from . import _hdf5
+
+
+def write_arrays(
+    path: Path, content: str, notes: dict[str, Any], arrays: dict[str, Any], overwrite: bool
+) -> None:
+    if path.exists() and not overwrite:
+        raise FileExistsError(f"{path} exists: give overwrite=True to replace it")
+    arrays = jax.tree.map(np.asarray, arrays)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    unfinished = path.with_name(f"{path.name}.{os.getpid()}.partial")
+    try:
+        with _hdf5.new_file(unfinished) as file:
+            file.attrs.update(content=content, notes=json.dumps(notes))
+            datasets = _hdf5.create(file, arrays, rows=1)
+            for dataset, array in zip(jax.tree.leaves(datasets), jax.tree.leaves(arrays), strict=True):
+                dataset[...] = array[None]
+        unfinished.replace(path)
+    finally:
+        unfinished.unlink(missing_ok=True)
+
+
+@contextmanager
+def read_arrays(path: Path, content: str) -> Iterator[tuple[dict[str, Any], dict[str, Any]]]:
+    """The notes and arrays. Whatever the caller finds missing in them is reported as damage to the file."""
+    if not path.is_file():
+        raise FileNotFoundError(f"there is no file {path}")
+    try:
+        with h5py.File(path, "r", locking=False) as file:
+            _hdf5.check_version(file.attrs.get("format_version"), path)
+            if (found := file.attrs.get("content", "shard of episodes")) != content:
+                raise ValueError(f"{path} holds a {found}, not a {content}")
+            yield json.loads(file.attrs["notes"]), _hdf5.read(file, lambda dataset: dataset[0])
+    except (OSError, KeyError, IndexError, TypeError, RuntimeError, json.JSONDecodeError) as error:
+        raise ValueError(f"{path} is damaged, or is not a {content} ({error})") from None

@@ -1,0 +1,141 @@
+"""A trained network, with all that it needs to answer an observation."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
+from functools import partial
+from pathlib import Path
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+from ..._array_files import read_arrays, write_arrays
+from ..posterior import Posterior
+from ..problem import Observations, Problem
+from ..sites import Layout, Site
+from .density import Density
+
+DRAWS = 1024
+BOUND_ROUNDS = 8
+
+
+class PosteriorNetwork:
+    """What `Amortized` trains, found in `posterior.network`.
+
+    Pass it to `infer` as the method, to answer a new observation of the same shape in milliseconds, or to `SMC` as
+    its `proposal`, to correct what it gets wrong.
+    """
+
+    def __init__(
+        self,
+        sites: Sequence[Site],
+        scaling: dict[str, Any],
+        weights: dict[str, Any],
+        training: dict[str, Any],
+    ) -> None:
+        self._layout, self._scaling = Layout(sites), jax.tree.map(jnp.asarray, scaling)
+        self._weights, self._training = jax.tree.map(jnp.asarray, weights), training
+        self._density = Density(self._layout)
+        self._draw = jax.jit(self._draw_batch)
+
+    def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
+        """Write an HDF5 file."""
+        notes = {"sites": [asdict(site) for site in self._layout.sites], "training": self._training}
+        write_arrays(
+            Path(path), "network", notes, {"scaling": self._scaling, "weights": self._weights}, overwrite
+        )
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> Self:
+        """Open what `save` wrote. It runs no code from the file."""
+        with read_arrays(Path(path), "network") as (notes, arrays):
+            sites = [
+                Site(
+                    **site
+                    | {"shape": tuple(site["shape"]), "bounds": site["bounds"] and tuple(site["bounds"])}
+                )
+                for site in notes["sites"]
+            ]
+            return cls(sites, arrays["scaling"], arrays["weights"], notes["training"])
+
+    def __repr__(self) -> str:
+        sites = ", ".join(site.name for site in self._layout.sites)
+        return f"<PosteriorNetwork of {sites}, given {', '.join(self._scaling['mean'])}>"
+
+    def _solve(self, problem: Problem, key: Array) -> Posterior:
+        observed = self._checked(problem.data.static | problem.data.series)
+        self._check_sites({site.name: site.shape for site in problem.latents})
+        draws, kept = self._sample(observed, key, DRAWS)
+        warnings = []
+        if not kept >= 0.5:
+            warnings.append(
+                f"{1 - kept:.0%} of the network's draws fell outside the prior. This observation is unlike those that "
+                "it was trained on, so do not trust its answer."
+            )
+        diagnostics = {"method": "Amortized", **self._training, "acceptance": kept, "warnings": warnings}
+        return Posterior._of(
+            problem,
+            draws,
+            None,
+            diagnostics,
+            network=self,
+            _sampler=lambda key, n: self._sample(observed, key, n)[0],
+        )
+
+    def _propose(
+        self, shown: Observations, values: Mapping[str, Array], key: Array, draw: bool
+    ) -> tuple[dict[str, Array], Array]:
+        """The values of its sites, given or drawn anew, and their log density."""
+        observed, layout = self._checked(shown), self._layout
+        self._check_sites({name: value.shape for name, value in values.items()})
+        encoded = self._density.encode(self._scaling, self._weights, observed)
+        vector = (
+            self._density.draw(self._scaling, self._weights, encoded, key) if draw else layout.vector(values)
+        )
+        proposed, log_jacobian = layout.values(vector)
+        log_density = self._density.log_prob(self._scaling, self._weights, encoded, vector)
+        return proposed if draw else {name: values[name] for name in proposed}, log_density - log_jacobian
+
+    def _sample(self, observed: dict[str, Any], key: Array, n: int) -> tuple[dict[str, np.ndarray], float]:
+        """Draws, of which those outside the bounds seen in training are rejected, and the share that were not."""
+        low, high = (np.asarray(self._scaling[end]) for end in ("low", "high"))
+        batches: list[np.ndarray] = []
+        inside: list[np.ndarray] = []
+        while sum(map(np.sum, inside)) < n and len(batches) < BOUND_ROUNDS * -(-n // DRAWS):
+            batches.append(np.asarray(self._draw(self._scaling, self._weights, observed, key, len(batches))))
+            inside.append(((batches[-1] >= low) & (batches[-1] <= high)).all(axis=1))
+        vectors, kept = np.concatenate(batches), np.concatenate(inside)
+        chosen = vectors[np.argsort(~kept, kind="stable")[:n]].clip(low, high)
+        return self._layout.batch_values(chosen), float(kept.mean())
+
+    def _draw_batch(
+        self, scaling: Any, weights: Any, observed: dict[str, Array], key: Array, batch: Array
+    ) -> Array:
+        encoded = self._density.encode(scaling, weights, observed)
+        keys = jax.random.split(jax.random.fold_in(key, batch), DRAWS)
+        return jax.vmap(partial(self._density.draw, scaling, weights, encoded))(keys)
+
+    def _checked(self, observed: Observations) -> dict[str, Any]:
+        trained = {name: mean.shape for name, mean in self._scaling["mean"].items()}
+        if (given := {name: seen.value.shape for name, seen in observed.items()}) != trained:
+            raise ValueError(f"the network was trained on observations shaped {trained}, not {given}")
+        return without_gaps(observed)
+
+    def _check_sites(self, shapes: Mapping[str, tuple[int, ...]]) -> None:
+        for site in self._layout.sites:
+            if shapes.get(site.name) != site.shape:
+                raise ValueError(
+                    f"the network learned {site.name!r} of shape {site.shape}, but the latents here are {dict(shapes)}"
+                )
+
+
+def without_gaps(observed: Observations) -> dict[str, Any]:
+    for name, (_, seen) in observed.items():
+        if seen is not None:
+            raise ValueError(
+                f"{name!r} has gaps, or fewer rows than another site, which a network cannot take: use SMC"
+            )
+    return {name: seen.value for name, seen in observed.items()}

@@ -1,0 +1,125 @@
+"""Simulation-based calibration: does a method's stated uncertainty hold on the model's own episodes?
+
+Draw a truth from the prior, infer it from its observations, and note where it ranks among the posterior's draws.
+If inference is right, ranks are uniform. Piled at the ends, they show a posterior that is too narrow or is biased.
+"""
+
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+from jaxtyping import Array
+from rich.console import Console
+from rich.progress import track
+from scipy.stats import kstest
+
+from .. import _checks as checks
+from .._episode import simulate
+from ..batching import unstack
+from .amortized import Amortized
+from .entry import Method, infer
+from .model import model_of
+from .posterior import numpy_generator
+from .problem import check_names
+from .sites import comparable
+
+
+@dataclass(frozen=True, repr=False)
+class Calibration:
+    """For each latent site, arrays whose first axis is the trial. Of a quaternion, the squares are compared.
+
+    Attributes:
+        ranks: The share of the posterior that lies below the truth.
+        errors: The posterior's median less the truth.
+        widths: Of the central 90 % interval.
+    """
+
+    ranks: dict[str, np.ndarray]
+    errors: dict[str, np.ndarray]
+    widths: dict[str, np.ndarray]
+
+    def coverage(self, level: float = 0.9) -> dict[str, float]:
+        """How often each site's central intervals of this level held the truth."""
+        checks.number("level", level, 0, 1)
+        return {name: float((np.abs(ranks - 0.5) <= level / 2).mean()) for name, ranks in self.ranks.items()}
+
+    def __repr__(self) -> str:
+        lines = [f"{'':16}{'50% holds':>11}{'90% holds':>11}{'90% width':>11}{'error':>11}  ranks"]
+        for name, ranks in self.ranks.items():
+            columns = ranks.reshape(len(ranks), -1).T
+            uniform = min(kstest(column, "uniform").pvalue for column in columns) > 0.01 / len(columns)
+            lines.append(
+                f"{name:16}{self.coverage(0.5)[name]:11.0%}{self.coverage(0.9)[name]:11.0%}"
+                f"{np.median(self.widths[name]):11.3g}{np.median(np.abs(self.errors[name])):11.3g}"
+                f"  {'look uniform' if uniform else 'are not uniform: do not trust this posterior'}"
+            )
+        return "\n".join(lines)
+
+
+def calibrate(
+    episode: Callable[..., Any],
+    observe: Sequence[str],
+    method: Method | None = None,
+    *,
+    trials: int = 100,
+    steps: int | None = None,
+    truth: Callable[..., Any] | None = None,
+    key: Array,
+    args: Sequence[Any] = (),
+) -> Calibration:
+    """Simulate episodes, infer each from the sites named in `observe`, and compare with what was drawn.
+
+    Args:
+        steps: Observe only this many steps of the rollout.
+        truth: Simulate this episode instead, to see what a wrong model costs. It has the same sites and arguments.
+    """
+    observe = (observe,) if isinstance(observe, str) else observe
+    model, _ = model_of(episode, args)
+    check_names(model, dict.fromkeys(observe), "observe")
+    truth_key, tie_key, key = jax.random.split(key, 3)
+    records = unstack(
+        simulate(truth or episode, jax.random.split(truth_key, checks.count("trials", trials)), args)
+    )
+    rng, rows, warned = numpy_generator(tie_key), [], []
+    console = Console(stderr=True)
+    for record, trial_key in zip(
+        track(records, "Calibrating", console=console, transient=True, disable=not console.is_terminal),
+        jax.random.split(key, trials),
+        strict=True,
+    ):
+        cut = {
+            name: record[name][:steps] if name in model.looped else record[name]
+            for name in model.sites.keys() & record
+        }
+        with warnings.catch_warnings(action="ignore", category=UserWarning):
+            posterior = infer(
+                episode, {name: cut[name] for name in observe}, method, key=trial_key, args=args
+            )
+        if isinstance(method, Amortized):
+            method = posterior.network
+        warned += posterior.diagnostics["warnings"][:1]
+        rows.append(
+            {
+                name: _compare(model.sites[name].kind, draws, cut[name], rng)
+                for name, draws in posterior.draws.items()
+                if name in cut
+            }
+        )
+    if warned:
+        warnings.warn(f"{len(warned)} of {trials} trials warned. The first: {warned[0]}", stacklevel=2)
+    return Calibration(
+        *({name: np.array([row[name][part] for row in rows]) for name in rows[0]} for part in range(3))
+    )
+
+
+def _compare(
+    kind: str, draws: np.ndarray, truth: np.ndarray, rng: np.random.Generator
+) -> tuple[np.ndarray, ...]:
+    draws, truth = comparable(kind, draws), comparable(kind, truth)
+    # Ties are broken at random, so that a discrete site's ranks are uniform too.
+    below = (draws < truth).sum(axis=0) + rng.random(truth.shape) * ((draws == truth).sum(axis=0) + 1)
+    low, median, high = np.quantile(draws, (0.05, 0.5, 0.95), axis=0)
+    return below / (len(draws) + 1), median - truth, high - low

@@ -1,0 +1,307 @@
+"""NUTS and SVI, which follow the gradient of the density, through NumPyro.
+
+Both see the latents as one unconstrained vector. They start from the best of some draws from the prior, because a
+likelihood of images is flat far from the truth. Neither finds more modes than it has starts.
+"""
+
+import math
+from dataclasses import KW_ONLY, dataclass
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+import numpyro.infer
+from jax.flatten_util import ravel_pytree
+from jaxtyping import Array
+from numpyro.diagnostics import effective_sample_size, split_gelman_rubin
+from scipy.special import logsumexp, softmax
+
+from .. import _checks as checks
+from ..batching._chunks import ChunkedMap
+from ..batching._host_errors import original_errors
+from .posterior import Posterior
+from .problem import Data, Problem, Structure
+from .scoring import Scorer
+from .sites import Site, comparable
+
+TRIES = 32  # draws from the prior, for each start
+MAX_DENSE = 50  # coordinates, above which their correlations are not modelled
+
+
+@dataclass(frozen=True)
+class NUTS:
+    """The No-U-Turn sampler: exact, for densities that are smooth and have one mode.
+
+    Attributes:
+        samples: Kept from each chain, after `warmup` that are not.
+        max_tree_depth: A draw takes up to 2 to this power of gradients.
+    """
+
+    samples: int = 500
+    _: KW_ONLY
+    warmup: int = 500
+    chains: int = 4
+    max_tree_depth: int = 8
+
+    def __post_init__(self) -> None:
+        for name in ("samples", "warmup", "chains", "max_tree_depth"):
+            checks.count(name, getattr(self, name))
+        if self.samples < 4:
+            raise ValueError(f"samples must be at least 4, not {self.samples}")
+
+    def _solve(self, problem: Problem, key: Array) -> Posterior:
+        density = _Density.of(problem, "NUTS")
+        start_key, key = jax.random.split(key)
+        starts = density.starts(problem.data, start_key, self.chains)
+
+        def chain(start: tuple[Array, Array], data: Data) -> tuple[Array, Array, Array]:
+            kernel = numpyro.infer.NUTS(
+                potential_fn=lambda free: -density.log_joint(free, data),
+                dense_mass=starts.shape[1] <= MAX_DENSE,
+                max_tree_depth=self.max_tree_depth,
+            )
+
+            def step(state: Any, _: None) -> tuple[Any, tuple[Array, Array, Array]]:
+                state = kernel.sample(state, (), {})
+                return state, (state.z, state.diverging, state.accept_prob)
+
+            first = kernel.init(start[0], self.warmup, start[1], (), {})
+            _, rows = jax.lax.scan(step, first, length=self.warmup + self.samples)
+            return jax.tree.map(lambda row: row[self.warmup :], rows)
+
+        # Unbatched, each chain stops its own trees and has a core to itself.
+        chains = problem.structure.program(self, problem.rows, build=lambda: ChunkedMap(chain))
+        free, diverged, acceptance = chains(
+            (jax.random.split(key, self.chains), starts), problem.data, per_core=1
+        )
+        draws = density.values(free.reshape(-1, free.shape[-1]), problem.data)
+        numbers = [
+            comparable(site.kind, draws[site.name]).reshape(*diverged.shape, -1) for site in problem.latents
+        ]
+        diagnostics = _chain_diagnostics(np.concatenate(numbers, axis=-1), free, diverged, acceptance)
+        return Posterior._of(problem, draws, None, diagnostics)
+
+
+@dataclass(frozen=True)
+class SVI:
+    """Variational inference: the normal distribution, in unconstrained coordinates, that is nearest the posterior.
+
+    It is approximate, and its spread tends to be too small. It warns when importance weights show a poor fit.
+
+    Attributes:
+        steps: Of Adam, whose step size falls from `learning_rate` to almost 0.
+        samples: How many draws to keep.
+    """
+
+    steps: int = 2000
+    _: KW_ONLY
+    learning_rate: float = 0.03
+    samples: int = 2048
+
+    def __post_init__(self) -> None:
+        checks.count("steps", self.steps)
+        checks.count("samples", self.samples)
+        checks.positive("learning_rate", self.learning_rate)
+
+    def _solve(self, problem: Problem, key: Array) -> Posterior:
+        density = _Density.of(problem, "SVI")
+        start_key, key = jax.random.split(key)
+        (start,) = density.starts(problem.data, start_key, 1)
+        fit = problem.structure.program(
+            self, problem.rows, build=lambda: jax.jit(partial(self._fit, density))
+        )
+        with original_errors():
+            free, log_guide = jax.device_get(fit(key, start, problem.data))
+        log_weights = np.nan_to_num(
+            density.scores(free, problem.data)[0] - log_guide, nan=-np.inf, neginf=-np.inf
+        )
+        effective = float(1 / (softmax(log_weights) ** 2).sum())
+        warnings = []
+        if not effective >= 0.05 * self.samples:
+            warnings.append(
+                f"SVI's normal distribution fits the posterior poorly: only {effective:.0f} of {self.samples} "
+                "draws are effective under importance weights. Use more steps, or NUTS or SMC."
+            )
+        diagnostics = {
+            "method": "SVI",
+            "elbo": float(log_weights.mean()),
+            "effective_size": effective,
+            "warnings": warnings,
+        }
+        log_evidence = float(logsumexp(log_weights)) - math.log(self.samples)
+        return Posterior._of(problem, density.values(free, problem.data), log_evidence, diagnostics)
+
+    def _fit(self, density: "_Density", key: Array, start: Array, data: Data) -> tuple[Array, Array]:
+        size = len(start)
+
+        def normal(loc: Any, log_scale: Any, shear: Any) -> dist.Distribution:
+            if size > MAX_DENSE:
+                return dist.Normal(loc, jnp.exp(log_scale)).to_event(1)
+            return dist.MultivariateNormal(
+                loc, scale_tril=jnp.exp(log_scale)[:, None] * (jnp.eye(size) + jnp.tril(shear, -1))
+            )
+
+        def guide() -> None:
+            first = {
+                "loc": start,
+                "log_scale": jnp.full(size, -3.0),
+                "shear": jnp.zeros((size, size) if size <= MAX_DENSE else 0),
+            }
+            numpyro.sample(
+                "free", normal(**{name: numpyro.param(name, value) for name, value in first.items()})
+            )
+
+        def model() -> None:
+            free: Any = numpyro.sample("free", dist.ImproperUniform(dist.constraints.real, (), (size,)))
+            numpyro.factor("density", density.log_joint(free, data))
+
+        def step_size(step: Array) -> Array:
+            return self.learning_rate * (0.501 + 0.499 * jnp.cos(jnp.pi * step / self.steps))
+
+        # A short memory, since gradients shrink by orders of magnitude on the way to a sharp peak.
+        svi = numpyro.infer.SVI(
+            model, guide, numpyro.optim.Adam(step_size, b2=0.95), numpyro.infer.Trace_ELBO(8)
+        )
+        fit_key, draw_key = jax.random.split(key)
+        state, _ = jax.lax.scan(
+            lambda state, _: svi.stable_update(state), svi.init(fit_key), length=self.steps
+        )
+        fitted = normal(**svi.get_params(state))
+        free = jax.vmap(fitted.sample)(jax.random.split(draw_key, self.samples))
+        return jnp.asarray(free), jnp.asarray(jax.vmap(fitted.log_prob)(free))
+
+
+class _Density:
+    """A problem's density as a function of one vector."""
+
+    def __init__(self, structure: Structure, rows: int, data: Data) -> None:
+        self._structure, self._rows = structure, rows
+        like = jax.eval_shape(self._draw, jax.random.key(0), data)
+        self._unflatten = ravel_pytree(jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), like))[1]
+        self._draws = ChunkedMap(lambda key, data: ravel_pytree(self._draw(key, data))[0])
+        self._runs = ChunkedMap(self._run)
+        self._slope = jax.jit(jax.grad(lambda free, data: self._run(free, data)[1]))
+        self.log_joint = jax.jit(lambda free, data: self._run(free, data)[0])
+
+    @staticmethod
+    def of(problem: Problem, method: str) -> "_Density":
+        structure = problem.structure
+        if not problem.latents:
+            raise ValueError("every site is observed, so there is nothing to infer")
+        for site in problem.latents:
+            if site.kind == "discrete":
+                raise ValueError(f"{method} needs gradients, and the site {site.name!r} is discrete: use SMC")
+            if structure.whole and site.name in structure.model.looped:
+                raise ValueError(
+                    f"{method} cannot infer {site.name!r} when something after its rollout is observed: use SMC"
+                )
+        density: _Density = structure.program(
+            "density", problem.rows, build=lambda: _Density(structure, problem.rows, problem.data)
+        )
+        return density
+
+    def starts(self, data: Data, key: Array, count: int) -> np.ndarray:
+        """The best of `TRIES` draws for each start, once it is clear that there is a gradient to follow."""
+        keys = jax.random.split(key, count * TRIES)
+        try:
+            self._slope.eval_shape(self._draws.result(keys, data), data)
+        except (TypeError, ValueError, NotImplementedError) as error:
+            cause = (
+                "mjx has none in reverse mode: use physics='impulse'."
+                if "while_loop" in str(error)
+                else error
+            )
+            raise ValueError(
+                f"this method needs the episode's gradient, which SMC does not. {cause}"
+            ) from error
+        free = self._draws(keys, data)
+        log_joint, likelihood = self.scores(free, data)
+        if not np.isfinite(log_joint).any():
+            raise ValueError(
+                "the density is not finite at any draw from the prior. Either the observations are impossible, or the "
+                "episode goes on to use an image or a gap that was not observed, which only SMC can fill in."
+            )
+        order = np.argsort(np.nan_to_num(-log_joint, nan=np.inf).reshape(count, TRIES), axis=1)
+        best = order[:, 0] + TRIES * np.arange(count)
+        best = np.where(np.isfinite(log_joint[best]), best, np.nanargmax(log_joint))
+        if np.ptp(likelihood[np.isfinite(likelihood)]) and not np.any(self._slope(free[best[0]], data)):
+            raise ValueError(
+                "the observations depend on the latents, but their gradient is zero, so this method would return the "
+                "prior. Look for a stop_gradient or a hard threshold, or use SMC."
+            )
+        return free[best]
+
+    def scores(self, free: np.ndarray, data: Data) -> tuple[np.ndarray, np.ndarray]:
+        return self._runs(free, data, chunk=TRIES)[:2]
+
+    def values(self, free: np.ndarray, data: Data) -> dict[str, np.ndarray]:
+        return self._runs(free, data, chunk=TRIES)[2]
+
+    def _run(self, free: Array, data: Data) -> tuple[Array, Array, dict[str, Array]]:
+        """The log joint density, the log likelihood, and the latents' values."""
+        latents = self._unflatten(free)
+        scorer, rollout = self._structure.start(data, latents, None, unconstrained=True)
+        outside, inside = self._structure.derived
+
+        def results(scorer: Scorer, derived: list[Site]) -> tuple[Array, Array, dict[str, Array]]:
+            return (
+                scorer.prior,
+                scorer.likelihood,
+                scorer.values | {site.name: scorer.derived[site.name] for site in derived},
+            )
+
+        prior, likelihood, values = results(scorer, outside)
+        if rollout is not None and self._rows:
+            _, (priors, likelihoods, rows) = self._structure.steps(
+                rollout, data, self._rows, latents, None, partial(results, derived=inside), unconstrained=True
+            )
+            prior, likelihood, values = prior + priors.sum(), likelihood + likelihoods.sum(), values | rows
+        return prior + likelihood, likelihood, values
+
+    def _draw(self, key: Array, data: Data) -> dict[str, Array]:
+        def unconstrained(scorer: Scorer) -> dict[str, Any]:
+            return {
+                name: dist.biject_to(scorer.supports[name]).inv(value)
+                for name, value in scorer.values.items()
+            }
+
+        return self._structure.draw(data, self._rows, key, unconstrained)
+
+
+def _chain_diagnostics(
+    numbers: np.ndarray, free: np.ndarray, diverged: np.ndarray, acceptance: np.ndarray
+) -> dict[str, Any]:
+    """`numbers` and `free` are (chains, samples, coordinates)."""
+    numbers = numbers[..., np.ptp(numbers, axis=(0, 1)) > 0]
+    with np.errstate(all="ignore"):
+        r_hat = float(np.nan_to_num(split_gelman_rubin(numbers), nan=np.inf).max(initial=1))
+        effective = float(np.nan_to_num(effective_sample_size(numbers)).clip(0).min(initial=diverged.size))
+    distinct = len(np.unique(free.reshape(diverged.size, -1), axis=0))
+    warnings = []
+    if distinct < 0.3 * diverged.size:
+        warnings.append(
+            f"NUTS froze: only {distinct} of its draws are distinct. If the density is rough, use SMC."
+        )
+    if r_hat > 1.05:
+        warnings.append(
+            f"NUTS's chains disagree (R-hat {r_hat:.2f}): they are stuck, or in different modes. Use SMC."
+        )
+    if effective < 100:
+        warnings.append(f"NUTS has only {effective:.0f} effective draws of some site: take more samples.")
+    if diverged.any():
+        warnings.append(
+            f"{diverged.sum()} of NUTS's draws diverged, so it may have missed part of the posterior."
+        )
+    return {
+        "method": "NUTS",
+        "effective_size": effective,
+        "distinct": distinct,
+        "acceptance": float(acceptance.mean()),
+        "r_hat": r_hat,
+        "divergences": int(diverged.sum()),
+        "warnings": warnings,
+    }
