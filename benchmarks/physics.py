@@ -3,7 +3,7 @@
     taskset -c 0 python benchmarks/physics.py [speed] [scaling] [piles]
 
 `speed` drops one box, and a pile of five bodies. `scaling` grows a world from 2 bodies to 50. `piles` checks
-4,096 piles for NaN, energy, overlap and finite gradients. `taskset` gives every side the same one core.
+4,096 piles for NaN, energy and overlap, and 256 for finite gradients. `taskset` gives every side the same one core.
 """
 
 import argparse
@@ -196,13 +196,13 @@ def piles():
         end = jax.lax.fori_loop(0, round(1 / DT), lambda _, scene: world.step(scene), world.scene(**values))
         return end.position.sum()
 
+    poses = pile(256)
     defaults = {"velocity": 0.0, "mass": 4.0, "friction": 0.5, "restitution": 0.0, "scale": 1.0}
     slopes = jax.jit(jax.vmap(lambda poses: jax.grad(outcome)({"poses": poses, **defaults})))(poses)
     finite = np.all([np.isfinite(x).reshape(len(poses), -1).all(axis=1) for x in slopes.values()], axis=0)
     sizes = np.quantile(np.abs(slopes["poses"]).max(axis=(1, 2)), [0.5, 0.99, 1])
-    print(
-        f"Piles with finite gradients: {finite.sum()}. Median, 99th percentile and largest by pose: {sizes}"
-    )
+    print(f"Piles with finite gradients: {finite.sum()} of {len(poses)}")
+    print(f"Their largest entry by pose, as median, 99th percentile and maximum: {sizes}")
 
 
 if __name__ == "__main__":

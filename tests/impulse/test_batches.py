@@ -18,7 +18,8 @@ def test_values_of_a_scene_equal_a_world_built_with_them_and_absent_bodies_chang
     values = {"mass": 3.0, "friction": 0.3, "restitution": 0.4, "rolling_friction": 0.002}
     built = wm.World([wm.Body.box("cube", (0.3, 0.3, 0.3), **values)])
     place, motion = {"cube": (0, 0, 0.4, 0.8, 0.36, 0.48, 0)}, {"velocity": {"cube": (1, 0, 0)}}
-    history = run(pile, [only(pile, place, scale=1.5, **values, **motion)], 1.0)
+    scene = only(pile, place, scale=1.5, **values, **motion)
+    history = run(pile, [scene.replace(pose=scene.pose.at[4, 3:].set(np.nan))], 1.0)
     expected = run(built, [only(built, place, **motion)], 1.0)
     np.testing.assert_allclose(history.pose[0, :, 0], expected.pose[0, :, 0], atol=1e-3)
     assert not history.position[0, :, 1:].any()

@@ -56,7 +56,9 @@ class Impulse:
         )
         impulses = self.initial_state() if scene.solver is None else scene.solver
 
-        motion = Motion(scene.position.T, scene.quaternion.T, scene.velocity.T, scene.angular_velocity.T)
+        # An absent body may be parked anywhere, even at NaN.
+        placed = jnp.where(scene.present[None], scene.pose.T, pose.make()[:, None])
+        motion = Motion(placed[:3], placed[3:], scene.velocity.T, scene.angular_velocity.T)
         centers = jnp.concatenate([self._centers * scene.scale[:, None], self._axes], axis=1)
         if self._off_center:
             motion = shifted(motion, centers)

@@ -39,6 +39,9 @@ PATIENCE = 4
 LOOSENING = 0.015
 FLOOR_UNREST = 0.05
 
+# In m/s. A contact problem may leave this error in the mean velocity, and so a substep's worth of it as overlap.
+LOOSEST = 0.06
+
 Rows = Float[Array, "3 contacts lanes"]  # along the normal and two tangents
 PerContact = Float[Array, "contacts lanes"]
 
@@ -157,6 +160,7 @@ def _solve(system: System, stiffness: Rows, guess: Rows, unrest: PerContact) -> 
         error = jnp.where(on, (impulse - ahead) * stiffness, 0.0)
         late = jnp.maximum(last.iterations - PATIENCE, 0)
         tolerance = ABSOLUTE_TOLERANCE + RELATIVE_TOLERANCE * unrest + late * loosening
+        tolerance = jnp.minimum(tolerance, LOOSEST)
         tests = jnp.stack([dot(error, error) > tolerance**2, dot(error, impulse - before)])
         unsettled, headway = add_up(tests, np.zeros(len(unrest), np.int32), 1)[:, 0]
         return _Progress(

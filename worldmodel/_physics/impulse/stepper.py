@@ -74,7 +74,10 @@ def _step(layout: Layout, dt: float, problem: Problem) -> Result:
 
     count = max(math.ceil(dt / MAX_SUBSTEP - 1e-4), 1)
     duration = (dt if problem.dt is None else problem.dt) / count
-    substep = partial(_substep, layout, duration, problem._replace(masses=masses))
+    # Reverse mode compiles sooner if it repeats a substep than if it stores the hundreds of arrays in one.
+    substep = jax.checkpoint(
+        partial(_substep, layout, duration, problem._replace(masses=masses)), prevent_cse=False
+    )
     state = jax.lax.fori_loop(0, count, lambda _, state: substep(state), state)
 
     frame = frame_of(state.quaternion)
@@ -103,7 +106,6 @@ def _substep(layout: Layout, duration: Seconds, problem: Problem, state: _State)
         spin = to_local(frame, state.momentum) / masses.inertia
         parts = _place(layout, problem.geometry, frame, state.position, state.velocity, to_world(frame, spin))
         twist = roots * jnp.concatenate([state.velocity, spin])
-        # The speed at which the body would have all of its energy in translation.
         speed = jax.lax.stop_gradient(length(twist) / roots[0])
         bodies = Bodies(frame, masses.moves / roots, twist, masses.acceleration, speed)
         mean, final, state = _collide(layout, duration, problem, parts, bodies, state)
@@ -123,6 +125,7 @@ def _substep(layout: Layout, duration: Seconds, problem: Problem, state: _State)
 
 
 def _place(layout: Layout, geometry: Geometry, *bodies: Array) -> Parts:
+    """The parts, from the frame, centre, velocity and angular velocity of each body."""
     frame, center, velocity, spin = take_all(bodies, layout.body)
     hull = np.linalg.norm(layout.vertices, axis=0).max(axis=0)[:, None] * geometry.scale
     hull_box = np.abs(layout.vertices).max(axis=1)[:, :, None]

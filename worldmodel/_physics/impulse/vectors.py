@@ -164,9 +164,8 @@ def take_all(tree: Tree, indices: Indices) -> Tree:
     table = concatenate([x.reshape(-1, *x.shape[-2:]) for x in leaves])
     ends = np.cumsum([np.prod(x.shape[:-2], dtype=int) for x in leaves])
     taken = zip(jnp.split(take(table, indices), ends[:-1]), leaves, strict=True)
-    return jax.tree.unflatten(
-        structure, (new.reshape(*x.shape[:-2], *new.shape[1:]).astype(x.dtype) for new, x in taken)
-    )
+    shaped = [new.reshape(*x.shape[:-2], *new.shape[1:]).astype(x.dtype) for new, x in taken]
+    return jax.tree.unflatten(structure, shaped)
 
 
 def add_up(values: Float[Array, "*components items lanes"], indices: Indices, count: int) -> Array:
