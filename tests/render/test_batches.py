@@ -121,7 +121,7 @@ def test_a_window_is_a_slice_of_the_image(name, need, world, camera, poses):
 
 def test_a_mounted_camera_moves_with_its_body(world, poses):
     scene = world.scene(poses[0])
-    camera = wm.Camera.look_at((0.3, 0.3, 0.6), (0, 0, 0), 40, 30, fov=90)
+    camera = wm.Camera.look_at((0.3, 0.3, 0.6), (0, 0, 0), 40, 30, fov=90, far=3)
     with wm.renderer(world, camera, mount="sphere") as mounted, wm.renderer(world, camera) as free:
         assert_same(mounted(scene), free(scene, wm.pose.compose(poses[0, 1], np.array(camera.pose))))
         assert mounted(scene).segmentation[15, 20] == 1

@@ -15,11 +15,9 @@ _chosen = os.environ.get("PYOPENGL_PLATFORM")
 os.environ["PYOPENGL_PLATFORM"] = "egl"
 try:
     import pyrender
-
-    # isort: split
-    from OpenGL import EGL, GL
+    from OpenGL import GL
     from OpenGL.arrays import ArrayDatatype, ctypesparameters
-    from pyrender.platforms import egl  # switches a PyOpenGL that was imported earlier over to EGL
+    from pyrender.platforms import egl
 except Exception as error:
     raise ImportError(f"{error}. {HELP}") from error
 finally:
@@ -27,6 +25,9 @@ finally:
         del os.environ["PYOPENGL_PLATFORM"]
     else:
         os.environ["PYOPENGL_PLATFORM"] = _chosen
+
+# By way of pyrender, which first switches a PyOpenGL that was imported earlier over to EGL.
+EGL = egl.egl
 
 __all__ = ["GL", "Context", "pyrender"]
 
