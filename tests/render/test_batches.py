@@ -201,3 +201,12 @@ def test_pyrender_without_egl_says_what_to_install():
     assert "apt-get install libegl1" in run_python(
         code, __EGL_VENDOR_LIBRARY_FILENAMES="", EGL_DEVICE_ID="99"
     )
+
+
+def test_the_groups_of_frames_that_an_accelerator_takes_give_the_same_images(
+    monkeypatch, world, camera, poses
+):
+    monkeypatch.setattr("jax.default_backend", lambda: "gpu")
+    monkeypatch.setattr("worldmodel_renderers._jax.groups.VALUES_IN_GROUP", 27_000)  # four frames
+    with wm.renderer(world, camera, "jax") as traced, wm.renderer(world, camera) as host:
+        assert_same(*(jax.jit(jax.vmap(lambda p, r=r: r(world.scene(p))))(poses) for r in (traced, host)))
