@@ -1,6 +1,7 @@
 """Tosses of a real cube, from ContactNets (Pfrommer, Halm and Posa, CoRL 2020)."""
 
 import numpy as np
+from scipy.spatial.transform import Rotation
 
 import worldmodel as wm
 
@@ -24,9 +25,10 @@ def test_tosses_are_predicted_with_the_documented_parameters(data, run):
 
     errors = []
     for rows, poses in zip(tosses, predicted, strict=True):
-        poses, turns = poses[: len(rows)], rows[:, 3:7] / np.linalg.norm(rows[:, 3:7], axis=1, keepdims=True)
+        poses = poses[: len(rows)]
+        ours, real = (Rotation.from_quat(x[:, 3:7], scalar_first=True) for x in (poses, rows))
         distance = np.linalg.norm(poses[:, :3] - rows[:, :3], axis=1)
-        errors.append((distance.mean() / EDGE, np.degrees(wm.pose.angle_between(poses[:, 3:], turns)).mean()))
+        errors.append((distance.mean() / EDGE, np.degrees((ours.inv() * real).magnitude()).mean()))
     position, rotation = np.mean(errors, axis=0)
     print(f"position {position:.1%} of the edge, rotation {rotation:.1f}°")
     assert position < 0.14
