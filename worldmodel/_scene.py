@@ -1,11 +1,14 @@
 """The state of a world at one moment."""
 
 import dataclasses
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Self
 
 import jax
 from jaxtyping import Array, Bool, Float
+
+from .pose import make
 
 
 @jax.tree_util.register_dataclass
@@ -62,5 +65,18 @@ class Scene:
         return self.pose[..., 3:]
 
     def replace(self, **changes: Any) -> Self:
-        """A copy with some fields changed. Nothing else follows: a new mass leaves the inertia as it was."""
+        """A copy with some fields, or `position` or `quaternion`, set to whole new arrays.
+
+        Nothing else follows: a new mass leaves the inertia as it was.
+        """
+        for name, value in changes.items():
+            if name != "solver" and isinstance(value, Mapping):
+                raise TypeError(
+                    f"replace takes all of {name} as an array: use scene.{name}.at[index].set(value)"
+                )
+        if changes.keys() & {"position", "quaternion"}:
+            old = changes.get("pose", self.pose)
+            changes["pose"] = make(
+                changes.pop("position", old[..., :3]), changes.pop("quaternion", old[..., 3:])
+            )
         return dataclasses.replace(self, **changes)

@@ -23,6 +23,12 @@ class Sites(Messenger):
         self.sites: dict[str, dict[str, Any]] = {}
         self._trace = get_opaque_trace_state()
 
+    def process_message(self, msg: dict[str, Any]) -> None:
+        if msg["type"] == "deterministic" and msg["value"] is None:
+            raise ValueError(
+                f"the site {msg['name']!r} was given None. If it is an image, ask the renderer for it in `channels`."
+            )
+
     def postprocess_message(self, msg: dict[str, Any]) -> None:
         if msg["type"] not in ("sample", "deterministic", "param"):
             return

@@ -33,6 +33,7 @@ def refusal(run, *arguments):
         ("bodies.ball={shape: sphere}", "--set bodies.ball.radius: this key is required"),
         ("world.physics=mjz", "Did you mean 'mjx'?"),
         ("renderer=rastr", "Did you mean 'raster'?"),
+        ("renderer_options.processes=0", "processes must be a whole number"),
         ("channels=[depth, rbg]", "Did you mean 'rgb'?"),
         ("parameters.step=3", "--set parameters.step: unknown key. Did you mean 'steps'?"),
         ("parameters.steps=0", "--set parameters.steps: should be greater than 0"),

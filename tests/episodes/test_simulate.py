@@ -203,6 +203,7 @@ def noise(*_):
             lambda: wm.rollout(lambda x, t: jnp.ones(2), 0.0, 2),
             r"changed the shape of carry from \(\) to \(2,\)",
         ),
+        (lambda: numpyro.deterministic("rgb", None), "'rgb' was given None.*`channels`"),
         (lambda: wm.rollout(noise, 0.0, 0), "steps must be a whole number"),
     ],
 )

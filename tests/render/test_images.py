@@ -262,3 +262,15 @@ def test_annotated_poses_match_a_real_depth_image(data):
         assert np.median(abs(error - np.median(error))) < 0.006
         # Object 5 is annotated 6.5 mm nearer than the sensor saw it, through Embree and pyrender as well.
         assert wanted == 5 or np.median(abs(error)) < 0.006
+
+
+def test_textures_and_images_of_any_width(backend, mesh_body):
+    """OpenGL pads rows to four bytes unless it is told not to."""
+    card = trimesh.Trimesh([(-1, -1, 0), (1, -1, 0), (1, 1, 0), (-1, 1, 0)], [(0, 1, 2), (0, 2, 3)])
+    card.visual = trimesh.visual.TextureVisuals(
+        card.vertices[:, :2] / 2 + 0.5, image=Image.new("RGB", (7, 9), "red")
+    )
+    world = wm.World([mesh_body("card", card, "glb")], floor=False)
+    with wm.renderer(world, wm.Camera(13, 11, 20, 20, 6, 5), backend, ["rgb"]) as render:
+        rgb = np.asarray(render(world.scene(wm.pose.make((0, 0, 1))[None])).rgb, int)
+    assert (rgb[..., 0] > 2 * rgb[..., 1:].max(axis=-1)).all()

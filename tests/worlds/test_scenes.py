@@ -34,6 +34,13 @@ def test_a_value_is_an_array_a_scalar_or_a_dict():
     assert scene.present.tolist() == [True, True, True, False, True]
 
 
+def test_replace_takes_a_position_but_no_dict():
+    scene = WORLD.scene(POSES)
+    np.testing.assert_array_equal(scene.replace(position=scene.position + 1).pose, POSES.at[:, :3].add(1))
+    with pytest.raises(TypeError, match=r"scene\.mass\.at"):
+        scene.replace(mass={"ball": 1.0})
+
+
 def test_separated_bodies_do_not_overlap_in_mujoco():
     geoms = [
         'type="box" size=".15 .1 .05"',

@@ -74,7 +74,7 @@ def load_config(name: str, overrides: Sequence[str] = ()) -> LoadedConfig:
         with source.blame("renderer"):
             own = ":" in config.renderer
             backend = import_named(config.renderer, source.folder(("renderer",))) if own else config.renderer
-            return renderer(world, camera, backend, config.channels)
+            return renderer(world, camera, backend, config.channels, **config.renderer_options)
 
     resolved: dict[str, Any] = config.model_dump(mode="json") | {
         "parameters": parameters.model_dump(mode="json", fallback=repr)

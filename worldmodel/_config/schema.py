@@ -152,5 +152,6 @@ class Config(Section):
         _has_key("fx", "fy", "cx", "cy"),
     ] = AimedCameraSection()
     renderer: str = "raster"
+    renderer_options: dict[str, Any] = {}
     channels: list[str] = ["depth", "segmentation"]
     parameters: dict[str, Any] = {}

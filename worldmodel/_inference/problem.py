@@ -193,7 +193,7 @@ def check_names(model: Model, values: Mapping[str, Any], argument: str = "observ
             continue
         if name in model.names:
             raise ValueError(
-                f"{argument} names {name!r}, which the episode does not leave to chance: it is deterministic or already "
+                f"{argument} names {name!r}, which is not left to chance: it is deterministic or already "
                 "observed. Only a numpyro.sample site, with noise of its own, can be given a value."
             )
         raise ValueError(

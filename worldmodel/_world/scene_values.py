@@ -30,7 +30,7 @@ PALETTE = (
 )
 
 ALLOWED: dict[str, tuple[str, Callable[[np.ndarray], Any]]] = {
-    "pose": ("a position and a quaternion that is not all zeros", lambda x: x[..., 3:].any(axis=-1)),
+    "pose": ("have a quaternion that is not all zeros", lambda x: x[..., 3:].any(axis=-1)),
     "mass": ("positive", lambda x: x > 0),
     "inertia": ("positive", lambda x: x > 0),
     "scale": ("positive", lambda x: x > 0),
@@ -125,7 +125,9 @@ def _fitted(field: str, label: str, value: Any, shape: tuple[int, ...]) -> jax.A
     if field == "inertia" and array.shape == shape[:-1]:  # the same moment about every axis
         array = array[..., None].repeat(3, axis=-1)
     if array.shape != shape and (array.ndim or field == "pose"):
-        scalar = "" if field == "pose" or not shape else ", one scalar, or a dict by body name"
+        scalar = ", one scalar, or a dict by body name" if shape else ""
+        if field == "pose":
+            scalar = ": a position and a quaternion, which worldmodel.pose.make joins"
         raise ValueError(f"{label} has shape {array.shape} but this world needs {shape}{scalar}")
     if isinstance(
         array, np.ndarray

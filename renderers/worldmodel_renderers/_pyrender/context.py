@@ -53,6 +53,9 @@ class Context:
                     1, 1, egl.get_device_by_index(int(os.environ.get("EGL_DEVICE_ID", "0")))
                 )
                 platform.init_context()
+            # OpenGL assumes that rows are padded to 4 bytes, and would read past the end of a texture.
+            GL.glPixelStorei(GL.GL_UNPACK_ALIGNMENT, 1)
+            GL.glPixelStorei(GL.GL_PACK_ALIGNMENT, 1)
             self._display, self._context = platform._egl_display, platform._egl_context
         except Exception as error:
             raise ValueError(f"the renderer 'pyrender' cannot start: {error}. {HELP}") from error

@@ -103,7 +103,7 @@ class PosteriorNetwork:
         """Draws, of which those outside the bounds seen in training are rejected, and the share that were not."""
         low, high = (np.asarray(self._scaling[end]) for end in ("low", "high"))
         batches: list[np.ndarray] = []
-        inside: list[np.ndarray] = []
+        inside: list[Any] = []
         while sum(map(np.sum, inside)) < n and len(batches) < BOUND_ROUNDS * -(-n // DRAWS):
             batches.append(np.asarray(self._draw(self._scaling, self._weights, observed, key, len(batches))))
             inside.append(((batches[-1] >= low) & (batches[-1] <= high)).all(axis=1))
