@@ -47,7 +47,7 @@ def triple(
 def choices(word: object, valid: Iterable[str]) -> str:
     """A sentence that offers the valid names, the nearest to `word` first."""
     valid = list(valid)
-    nearest = difflib.get_close_matches(str(word), valid, n=1, cutoff=0.5)
+    nearest = difflib.get_close_matches(str(word), valid, n=1, cutoff=0.6)
     hint = f"Did you mean {nearest[0]!r}? " if nearest else ""
     return f"{hint}The choices are {', '.join(valid)}."
 

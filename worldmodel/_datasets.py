@@ -49,6 +49,10 @@ def simulate_to_folder(
         run, shared = batched_episode(episode, ())
         keys = jax.eval_shape(lambda: jax.random.split(jax.random.key(0), 1))
         like = run.result(keys, shared)
+        if list(like) == ["diverged"]:
+            raise ValueError(
+                "the episode records nothing: it has no scene, numpyro.sample or numpyro.deterministic"
+            )
         _hdf5.check_storable(like)
         chunk = min(run.chunk_size(keys, shared, episodes), SHARD_SIZE)
         versions = {name: version(name) for name in PACKAGES}

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, Self
 
 import jax
+import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
 from .pose import make
@@ -65,7 +66,7 @@ class Scene:
         return self.pose[..., 3:]
 
     def replace(self, **changes: Any) -> Self:
-        """A copy with some fields, or `position` or `quaternion`, set to whole new arrays.
+        """A copy with some fields, or `position` or `quaternion`, set to new arrays, or to one scalar for all.
 
         Nothing else follows: a new mass leaves the inertia as it was.
         """
@@ -74,6 +75,8 @@ class Scene:
                 raise TypeError(
                     f"replace takes all of {name} as an array: use scene.{name}.at[index].set(value)"
                 )
+            if name not in ("solver", "names") and hasattr(self, name) and jnp.isscalar(value):
+                changes[name] = jnp.full_like(getattr(self, name), value)
         if changes.keys() & {"position", "quaternion"}:
             old = changes.get("pose", self.pose)
             changes["pose"] = make(

@@ -62,6 +62,14 @@ def test_the_same_command_resumes_and_another_is_refused(run):
     assert sorted(contents()) == ["episodes-000000.h5", "manifest.json", "notes.txt"]
 
 
+def test_a_change_to_a_module_that_the_episode_imports_makes_another_run(run):
+    Path("drift_settings.py").write_text("HEIGHT = 1")
+    Path("drift.py").write_text("import drift_settings\n" + Path("drift.py").read_text())
+    run(*SMALL)
+    Path("drift_settings.py").write_text("HEIGHT = 2")
+    assert "drift_settings.py was" in run(*SMALL).err
+
+
 def test_a_folder_of_other_files_is_left_alone(run):
     Path("out").mkdir()
     Path("out/episodes-000000.h5").write_text("mine")

@@ -11,7 +11,6 @@ from numpyro import handlers
 import worldmodel as wm
 
 KEY = jax.random.key(0)
-G = 9.81
 CAMERA = wm.Camera.look_at((0, -1.2, 0.8), (0, 0, 0.1), 32, 32)
 BRICK = wm.Body.box("brick", (0.3, 0.2, 0.1))
 
@@ -72,27 +71,22 @@ def test_a_host_renderer_is_refused_before_sampling_with_gradients(sliding):
 
 
 def test_nuts_differentiates_physics_to_match_a_linear_regression():
-    world = wm.World([wm.Body.sphere("puck", 0.1)], dt=0.02)
+    world = wm.World([wm.Body.sphere("puck", 0.1, mass=2.0, actuated=True)], dt=0.01, floor=False)
 
     def episode():
-        friction, speed = numpyro.sample(
-            "both", dist.Uniform(jnp.array([0.1, 2]), jnp.array([0.7, 4])).to_event(1)
-        )
+        force, speed = numpyro.sample("both", dist.Uniform(0, 10).expand([2]).to_event(1))
 
         def step(scene, t):
-            numpyro.sample("x", dist.Normal(scene.position[0, 0], 0.001))
-            return world.step(scene)
+            numpyro.sample("x", dist.Normal(scene.position[0, 0], 1e-4))
+            return world.step(scene, force * jnp.eye(3)[0])
 
-        start = world.scene(
-            wm.pose.make((0, 0, 0.1))[None], friction=friction, inertia=1e3, velocity=speed * jnp.eye(1, 3)
-        )
-        wm.rollout(step, start, 6)
+        wm.rollout(step, world.scene(wm.pose.make()[None], velocity=speed * jnp.eye(1, 3)), 6)
 
-    times = 0.02 * np.arange(6)
-    design = np.stack([-G * times**2 / 2, times], axis=1)
-    posterior = wm.infer(episode, {"x": design @ (0.4, 3)}, wm.NUTS(200, warmup=150, chains=2), key=KEY)
-    spread = 0.001 * np.sqrt(np.diag(np.linalg.inv(design.T @ design)))
-    np.testing.assert_allclose((posterior.draws["both"].mean(axis=0) - (0.4, 3)) / spread, 0, atol=0.3)
+    times = 0.01 * np.arange(6)
+    design = np.stack([times**2 / 4, times], axis=1)
+    posterior = wm.infer(episode, {"x": design @ (4, 3)}, wm.NUTS(300, warmup=300, chains=2), key=KEY)
+    spread = 1e-4 * np.sqrt(np.diag(np.linalg.inv(design.T @ design)))
+    np.testing.assert_allclose((posterior.draws["both"].mean(axis=0) - (4, 3)) / spread, 0, atol=0.3)
     np.testing.assert_allclose(posterior.draws["both"].std(axis=0), spread, rtol=0.2)
 
 

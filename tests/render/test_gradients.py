@@ -180,3 +180,14 @@ def test_memory_is_not_pixels_by_triangles_by_batch(mesh_body):
     batch = jax.jit(jax.vmap(lambda pose: render(world.scene(pose))))
     memory = batch.lower(jax.ShapeDtypeStruct((1024, 1, 7), jnp.float32)).compile().memory_analysis()
     assert memory.temp_size_in_bytes < memory.output_size_in_bytes
+
+
+def test_a_gradient_can_be_taken_of_a_whole_batch():
+    world = wm.World([wm.Body.sphere("ball", 0.2)], floor=False)
+    render = wm.renderer(world, wm.Camera(9, 9, 20, 20, 4, 4), "jax", ["depth"])
+
+    def middle(distance):
+        return render(world.scene(wm.pose.make(distance * np.eye(3)[2:]))).depth[4, 4]
+
+    slopes = jax.jit(jax.grad(lambda distances: jax.vmap(middle)(distances).sum()))(np.array([1.0, 2.0]))
+    np.testing.assert_allclose(slopes, 1, rtol=1e-4)

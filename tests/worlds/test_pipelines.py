@@ -141,6 +141,17 @@ def test_an_off_centre_mesh_and_a_cylinder_scale_and_stack(physics, tmp_path):
     np.testing.assert_allclose(wm.pose.apply(scenes.pose[-1, 0], center)[:2], center[:2], atol=1e-3)
 
 
+def test_mjx_has_forward_mode_gradients():
+    world = wm.World([wm.Body.sphere("puck", 0.1)], dt=0.1, physics="mjx")
+
+    def distance(friction):
+        scene = world.scene([[0, 0, 0.1, 1, 0, 0, 0]], velocity=[[2, 0, 0]], friction=friction, inertia=1e3)
+        return world.step(scene).position[0, 0]
+
+    slope = jax.jit(jax.jacfwd(distance))(0.2)
+    assert slope == pytest.approx(-G * 0.1**2 / 2, rel=0.25)
+
+
 def test_a_batch_on_mjx_does_not_hang_with_default_threads():
     """In a process of its own, since the hang needs one device and a thread pool as small as the machine."""
     program = """

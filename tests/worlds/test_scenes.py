@@ -37,6 +37,7 @@ def test_a_value_is_an_array_a_scalar_or_a_dict():
 def test_replace_takes_a_position_but_no_dict():
     scene = WORLD.scene(POSES)
     np.testing.assert_array_equal(scene.replace(position=scene.position + 1).pose, POSES.at[:, :3].add(1))
+    assert scene.replace(friction=0.25).friction.tolist() == [0.25] * 5
     with pytest.raises(TypeError, match=r"scene\.mass\.at"):
         scene.replace(mass={"ball": 1.0})
 

@@ -2,7 +2,6 @@
 
 import os
 import sys
-import sysconfig
 import traceback
 import warnings
 from collections.abc import Sequence
@@ -11,6 +10,7 @@ from typing import Any
 
 from cyclopts import App, CycloptsError, Parameter
 
+from .._user_code import is_users
 from .datasets import show, simulate
 from .renderers import check_renderer, renderers
 
@@ -50,10 +50,7 @@ def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
 
 def _users_line(error: BaseException) -> str:
     """The last line of the user's own code that the error passed through, if any."""
-    libraries = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
     for frame, line in reversed(list(traceback.walk_tb(error.__traceback__))):
-        file, module = frame.f_code.co_filename, frame.f_globals.get("__name__", "")
-        ours = module.partition(".")[0] in ("worldmodel", "worldmodel_renderers", "worldmodel_experiments")
-        if not ours and Path(file).is_absolute() and not file.startswith(libraries):
-            return f"\n  at {file}, line {line}"
+        if is_users(frame.f_globals.get("__name__", ""), frame.f_code.co_filename):
+            return f"\n  at {frame.f_code.co_filename}, line {line}"
     return ""

@@ -12,6 +12,7 @@ from typing import Any
 from pydantic import ConfigDict, create_model
 
 from .. import _checks as checks
+from .._user_code import is_users
 from .schema import Section
 
 
@@ -51,6 +52,17 @@ def parameters_of(function: Callable[..., Any], supplied: Collection[str]) -> ty
         model_config = ConfigDict(extra="allow" if open_ended else "forbid", protected_namespaces=())
 
     return create_model("Parameters", __base__=Base, **keys)
+
+
+def own_modules(function: Callable[..., Any]) -> list[Path]:
+    """The files of the user's modules that have been imported from the function's folder or below it."""
+    home = getattr(sys.modules.get(function.__module__), "__file__", None)
+    files = [
+        Path(file).resolve()
+        for name, module in list(sys.modules.items())
+        if (file := getattr(module, "__dict__", {}).get("__file__")) and is_users(name, file)
+    ]
+    return sorted(file for file in files if home and file.is_relative_to(Path(home).resolve().parent))
 
 
 def _import_file(path: Path) -> Any:

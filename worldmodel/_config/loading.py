@@ -12,7 +12,7 @@ from typing import Any
 from .._camera import Camera
 from .._render import renderer
 from .._world import World
-from .functions import import_named, parameters_of
+from .functions import import_named, own_modules, parameters_of
 from .schema import Config, Section
 from .sources import Source
 from .yaml_text import Place
@@ -27,7 +27,7 @@ class LoadedConfig:
 
     Attributes:
         resolved: The config as plain data, with every default filled in and every path absolute.
-        files: The SHA-256 of each file that it names.
+        files: The SHA-256 of each file that it names, and of the user's modules that its episode imports.
     """
 
     resolved: dict[str, Any]
@@ -84,7 +84,7 @@ def load_config(name: str, overrides: Sequence[str] = ()) -> LoadedConfig:
         if file.endswith(".py"):
             paths.append(source.path((key,), Path(file)))
             resolved[key] = f"{paths[-1]}:{attribute}"
-    files = {str(path): _digest(path) for path in paths if path.is_file()}
+    files = {str(path): _digest(path) for path in [*paths, *own_modules(function)] if path.is_file()}
     return LoadedConfig(resolved, files, world, camera, partial(function, **dict(parameters)), make_renderer)
 
 

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 from pydantic import BaseModel, ValidationError
 
 from .. import _checks as checks
+from .schema import Config
 from .yaml_text import MAX_BYTES, Place, YamlError, parse
 
 Model = TypeVar("Model", bound=BaseModel)
@@ -67,13 +68,23 @@ class Source:
             value, _ = parse(text.encode())
         except YamlError as error:
             raise ValueError(f"--set {key}: {error}") from None
+        bodies = self.data.get("bodies")
+        adds_body = place[2:] == ("shape",) or (len(place) == 2 and value is not None)
+        if (
+            place[0] == "bodies"
+            and place[1:]
+            and isinstance(bodies, dict)
+            and place[1] not in bodies
+            and not adds_body
+        ):
+            raise ValueError(
+                f"--set {key}: there is no body {place[1]!r}. {checks.choices(place[1], bodies)}"
+            )
+        if place[0] in (self.data.get("parameters") or ()) and place[0] not in Config.model_fields:
+            raise ValueError(f"--set {key}: unknown key. Did you mean 'parameters.{key}'?")
         section = self.data
         for depth, name in enumerate(place[:-1], start=1):
             if section.get(name) is None:
-                if section and place[:depth] == ("bodies", name) and place[-1] != "shape":
-                    raise ValueError(
-                        f"--set {key}: there is no body {name!r}. {checks.choices(name, section)}"
-                    )
                 section[name] = {}
             section = section[name]
             if not isinstance(section, dict):
@@ -103,8 +114,9 @@ def _find(name: str) -> Path:
     folder = package / "configs" if (package / "configs").is_dir() else package.parent / "configs"
     bundled = {file.stem: file for file in sorted(folder.glob("*.yaml"))}
     if name not in bundled:
+        beside = [str(file) for file in sorted(Path(name).parent.glob("*.y*ml"))[:20]]
         raise FileNotFoundError(
-            f"{name} is neither a file nor a bundled config. {checks.choices(name, bundled)}"
+            f"{name} is neither a file nor a bundled config. {checks.choices(name, [*bundled, *beside])}"
         )
     return bundled[name]
 
@@ -129,6 +141,8 @@ def _explain(error: dict[str, Any], data: Any) -> tuple[Place, str]:
                 *place,
                 "shape",
             ), f"unknown shape {context['tag']!r}. {checks.choices(context['tag'], valid)}"
+        case "list_type" | "tuple_type":
+            return place, f"should be a list in brackets, such as [1, 2, 3], not {data!r:.80}"
         case "model_type" | "model_attributes_type" | "dict_type":
             return place, f"should hold keys and values, not {data!r:.80}"
     return place, f"{error['msg'].removeprefix('Input ')}, but it is {data!r:.80}"

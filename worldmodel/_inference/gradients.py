@@ -210,9 +210,10 @@ class _Density:
         try:
             self._slope.eval_shape(self._draws.result(keys, data), data)
         except (TypeError, ValueError, NotImplementedError) as error:
+            stock = any(sign in str(error) for sign in ("while_loop", "Linearization failed"))
             cause = (
-                "mjx has none in reverse mode: use physics='impulse'."
-                if "while_loop" in str(error)
+                "Something in it, such as mjx, has none in reverse mode: use physics='impulse'."
+                if stock
                 else error
             )
             raise ValueError(

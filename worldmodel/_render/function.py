@@ -240,6 +240,10 @@ def _differentiable(channels: tuple[str, ...]) -> set[str]:
 
 
 def _checked_pose(pose: Any) -> Array:
+    if isinstance(pose, Camera):
+        raise TypeError(
+            "render takes a camera's pose, such as camera.pose. Other intrinsics need another renderer."
+        )
     pose = jnp.asarray(pose, float)
     if pose.shape != (7,):
         raise ValueError(

@@ -44,6 +44,8 @@ class Manifest:
     @classmethod
     def read(cls, folder: Path) -> Self:
         path = folder / MANIFEST
+        if folder.is_file():
+            raise NotADirectoryError(f"{folder} is a file: give the run's folder")
         if not path.is_file():
             raise FileNotFoundError(f"{folder} is not a folder of simulated episodes: it has no {MANIFEST}")
         try:

@@ -40,6 +40,10 @@ class Episodes(Sequence[dict[str, Any]]):
     def __getitem__(self, index: int | slice) -> dict[str, Any] | list[dict[str, Any]]:
         if isinstance(index, slice):
             return [self[i] for i in range(len(self))[index]]
+        if isinstance(index, str):
+            raise TypeError(
+                f"pick an episode first, as in episodes[0][{index!r}], or use worldmodel.stack(episodes)"
+            )
         if not -len(self) <= operator.index(index) < len(self):
             raise IndexError(f"there is no episode {index}: {self._folder} holds {len(self)}")
         shard, row = divmod(operator.index(index) % len(self), self._manifest.shard_size)

@@ -71,7 +71,8 @@ def surface(setup: Setup, triangles: Triangles | None, view: View, ray: Vector, 
 @jax.custom_jvp
 def _only_its_gradient(value: Array) -> Array:
     """Zero, for which `value` need not even be computed, with the derivative of `value`."""
-    return jnp.zeros_like(value)
+    # XLA folds this away. Plain zeros would lose the batch axis that the derivative has, under grad of vmap.
+    return jnp.where(False, value, ZERO)
 
 
 _only_its_gradient.defjvp(lambda primals, tangents: (_only_its_gradient(primals[0]), tangents[0]))
