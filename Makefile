@@ -10,7 +10,7 @@ demo: | $(UV)  ## Simulate a batch, and draw runs/demo/animation.gif and contact
 	$(RUN) worldmodel show runs/demo
 
 test: | $(UV)
-	$(RUN) pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile $(TESTS)
+	$(RUN) pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile --durations=20 $(TESTS)
 
 lint: | $(UV)
 	$(RUN) ruff check
@@ -23,6 +23,8 @@ benchmarks: | $(UV)
 	$(RUN) python benchmarks/unstack.py
 	$(RUN) python benchmarks/physics.py
 	$(RUN) python benchmarks/rendering.py
+	$(RUN) python benchmarks/slide.py
+	$(RUN) python benchmarks/tracking.py
 
 .tools/bin/uv:
 	$(PYTHON) -m pip install --quiet --target .tools uv || ($(PYTHON) -m venv .tools && .tools/bin/pip install --quiet uv)

@@ -4,6 +4,12 @@ from pathlib import Path
 import jax
 import pytest
 
+# The suite's time goes to compiling. These about halve it, and change how machine code is made, not what it computes.
+QUICK_COMPILING = ["--xla_backend_optimization_level=1"]
+if jax.__version_info__ < (0, 11):
+    QUICK_COMPILING.append("--xla_cpu_use_fusion_emitters=false")
+os.environ.setdefault("XLA_FLAGS", " ".join(QUICK_COMPILING))
+
 jax.config.update("jax_num_cpu_devices", 2)
 jax.config.update("jax_numpy_rank_promotion", "raise")
 

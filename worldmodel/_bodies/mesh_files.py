@@ -45,8 +45,8 @@ def read_mesh(path: Path, scale: float, *, up: str, center: bool) -> tuple[Mesh,
     outwards = wind_outwards(vertices, faces)
     if outwards is None:
         remarks.append("the surface is open, so its volume and inertia are those of its convex hull.")
-    elif not np.array_equal(outwards, faces):
-        remarks.append("faces that were inside out have been turned round.")
+    elif turned := (outwards != faces).any(axis=1).sum():
+        remarks.append(f"{turned:,} of its {len(faces):,} faces were inside out, and have been turned round.")
     mesh = Mesh(
         vertices.astype(np.float32),
         (faces if outwards is None else outwards).astype(np.int32),

@@ -210,7 +210,7 @@ class _Density:
         try:
             self._slope.eval_shape(self._draws.result(keys, data), data)
         except (TypeError, ValueError, NotImplementedError) as error:
-            stock = any(sign in str(error) for sign in ("while_loop", "Linearization failed"))
+            stock = any(sign in str(error) for sign in ("while_loop", "Linearization failed", "custom_vmap"))
             cause = (
                 "Something in it, such as mjx, has none in reverse mode: use physics='impulse'."
                 if stock

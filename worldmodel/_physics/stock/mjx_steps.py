@@ -14,6 +14,7 @@ from brax.base import System
 from brax.io import mjcf
 from brax.mjx import pipeline
 from brax.mjx.base import State
+from jax.custom_batching import sequential_vmap
 from jaxtyping import Array, Bool
 from mujoco import mjx
 
@@ -81,4 +82,30 @@ def without_deadlock(step: Callable[..., Any]) -> Callable[..., Any]:
     thread pool and wait, from inside that pool, so with few cores they can wait for ever. One sample at a time
     they never do, and each sample's solver stops as soon as it has converged.
     """
-    return jax.custom_batching.sequential_vmap(step) if jax.default_backend() == "cpu" else step
+    if jax.default_backend() != "cpu":
+        return step
+    one_at_a_time = jax.custom_jvp(sequential_vmap(step))
+
+    # The derivative that `sequential_vmap` has of its own fails when only the tangents are a batch.
+    @one_at_a_time.defjvp
+    def _(primals: Any, tangents: Any) -> Any:
+        @sequential_vmap
+        def derivative(primals: Any, tangents: Any) -> Any:
+            return _floats_only(jax.jvp(step, primals, _tangents(primals, tangents))[1])
+
+        results = one_at_a_time(*primals)  # apart, so that they do not become a batch with the tangents
+        return results, _tangents(results, derivative(primals, _floats_only(tangents)))
+
+    return one_at_a_time
+
+
+def _floats_only(tangents: Any) -> Any:
+    """The tangent of a flag is not an array that can be mapped."""
+    return jax.tree.map(lambda leaf: None if leaf.dtype == jax.dtypes.float0 else leaf, tangents)
+
+
+def _tangents(primals: Any, floats: Any) -> Any:
+    def whole(primal: Array, tangent: Array | None) -> Any:
+        return np.zeros(primal.shape, jax.dtypes.float0) if tangent is None else tangent
+
+    return jax.tree.map(whole, primals, floats)
