@@ -1,7 +1,8 @@
 """Default settings on three tasks of the simulation-based inference benchmark (Lueckmann et al. 2021).
 
-It reads the benchmark's observations and reference samples from $WORLDMODEL_DATA/sbibm/TASK/NUMBER/. The score is how
-often a classifier tells our draws from the reference ones (C2ST), so 0.5 is perfect.
+Run it with `uv run --with scikit-learn`. It reads the observations and reference samples from
+$WORLDMODEL_DATA/sbibm/TASK/NUMBER/. The score is how often a classifier tells our draws from the reference
+ones (C2ST), so 0.5 is perfect.
 """
 
 import argparse

@@ -56,6 +56,7 @@ def test_a_wrong_override_is_refused_by_name(run, override, message):
         ("camera:\n\twidth: 32\n", "line 6: YAML does not allow a tab"),
         ("episode: again\n", "line 5: 'episode' is given twice, first on line 1"),
         ("renderer: !!python/name:print\n", "line 5: a config holds plain values"),
+        ("camera:\u00a0\n  width: 32\n", "no-break spaces"),
         ("world: [1\n", "line 6: while parsing a flow sequence"),
         ("# caf\udce9 noir\n", "line 5: this is not UTF-8"),
         ("world: &self {dt: *self}\n", "aliases written out"),
@@ -63,7 +64,7 @@ def test_a_wrong_override_is_refused_by_name(run, override, message):
         ("world: " + "[" * 5000, "at most 32 deep"),
         ("#" * 10**6, "at most 1,000,000 bytes"),
     ],
-    ids=range(10),
+    ids=range(11),
 )
 def test_a_wrong_file_is_refused_by_line(run, ending, message):
     with Path("small.yaml").open("a", errors="surrogateescape") as file:

@@ -95,6 +95,7 @@ def _as_utf8(content: bytes, kind: str) -> bytes:
         return content.decode("utf-16").encode()
     content = content.removeprefix(codecs.BOM_UTF8)
     if kind in ("obj", "mtl"):
+        content = content if b"\n" in content else content.replace(b"\r", b"\n")
         try:
             content.decode()
         except UnicodeDecodeError:

@@ -37,11 +37,13 @@ def parse(content: bytes) -> tuple[Any, dict[Place, int]]:
         line = content[: error.position].count(b"\n") + 1
         raise YamlError(line, "this is not UTF-8 text: save the file with that encoding") from None
     except yaml.MarkedYAMLError as error:
-        tab = "'\\t'" in str(error.problem)
-        problem = (
-            "YAML does not allow a tab here: use spaces" if tab else f"{error.context or ''} {error.problem}"
+        line, problem = error.problem_mark.line + 1 if error.problem_mark else 1, str(error.problem)
+        if "'\\t'" in problem:
+            raise YamlError(line, "YAML does not allow a tab here: use spaces") from None
+        pasted = " (the file has no-break spaces: use plain ones)" * (
+            "\N{NO-BREAK SPACE}".encode() in content
         )
-        raise YamlError(error.problem_mark.line + 1 if error.problem_mark else 1, problem.strip()) from None
+        raise YamlError(line, f"{error.context or ''} {problem}{pasted}".strip()) from None
     builder = _Builder()
     return None if root is None else builder.build(root, ()), builder.lines
 

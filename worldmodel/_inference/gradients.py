@@ -4,7 +4,6 @@ Both see the latents as one unconstrained vector. They start from the best of so
 likelihood of images is flat far from the truth. Neither finds more modes than it has starts.
 """
 
-import math
 from dataclasses import KW_ONLY, dataclass
 from functools import partial
 from typing import Any
@@ -15,20 +14,18 @@ import numpy as np
 import numpyro
 import numpyro.distributions as dist
 import numpyro.infer
-from jax.flatten_util import ravel_pytree
 from jaxtyping import Array
 from numpyro.diagnostics import effective_sample_size, split_gelman_rubin
-from scipy.special import logsumexp, softmax
 
 from .. import _checks as checks
 from ..batching._chunks import ChunkedMap
 from ..batching._host_errors import original_errors
 from .posterior import Posterior
-from .problem import Data, Problem, Structure
-from .scoring import Scorer
-from .sites import Site, comparable
+from .problem import Data, Problem
+from .sites import comparable
+from .smooth_density import SmoothDensity
+from .weights import effective_size, log_mean, or_impossible
 
-TRIES = 32  # draws from the prior, for each start
 MAX_DENSE = 50  # coordinates, above which their correlations are not modelled
 
 
@@ -54,7 +51,7 @@ class NUTS:
             raise ValueError(f"samples must be at least 4, not {self.samples}")
 
     def _solve(self, problem: Problem, key: Array) -> Posterior:
-        density = _Density.of(problem, "NUTS")
+        density = SmoothDensity.of(problem, "NUTS")
         start_key, key = jax.random.split(key)
         starts = density.starts(problem.data, start_key, self.chains)
 
@@ -108,7 +105,7 @@ class SVI:
         checks.positive("learning_rate", self.learning_rate)
 
     def _solve(self, problem: Problem, key: Array) -> Posterior:
-        density = _Density.of(problem, "SVI")
+        density = SmoothDensity.of(problem, "SVI")
         start_key, key = jax.random.split(key)
         (start,) = density.starts(problem.data, start_key, 1)
         fit = problem.structure.program(
@@ -116,10 +113,8 @@ class SVI:
         )
         with original_errors():
             free, log_guide = jax.device_get(fit(key, start, problem.data))
-        log_weights = np.nan_to_num(
-            density.scores(free, problem.data)[0] - log_guide, nan=-np.inf, neginf=-np.inf
-        )
-        effective = float(1 / (softmax(log_weights) ** 2).sum())
+        log_weights = or_impossible(density.scores(free, problem.data)[0] - log_guide)
+        effective = effective_size(log_weights)
         warnings = []
         if not effective >= 0.05 * self.samples:
             warnings.append(
@@ -132,10 +127,10 @@ class SVI:
             "effective_size": effective,
             "warnings": warnings,
         }
-        log_evidence = float(logsumexp(log_weights)) - math.log(self.samples)
+        log_evidence = log_mean(log_weights)
         return Posterior._of(problem, density.values(free, problem.data), log_evidence, diagnostics)
 
-    def _fit(self, density: "_Density", key: Array, start: Array, data: Data) -> tuple[Array, Array]:
+    def _fit(self, density: SmoothDensity, key: Array, start: Array, data: Data) -> tuple[Array, Array]:
         size = len(start)
 
         def normal(loc: Any, log_scale: Any, shear: Any) -> dist.Distribution:
@@ -173,104 +168,6 @@ class SVI:
         fitted = normal(**svi.get_params(state))
         free = jax.vmap(fitted.sample)(jax.random.split(draw_key, self.samples))
         return jnp.asarray(free), jnp.asarray(jax.vmap(fitted.log_prob)(free))
-
-
-class _Density:
-    """A problem's density as a function of one vector."""
-
-    def __init__(self, structure: Structure, rows: int, data: Data) -> None:
-        self._structure, self._rows = structure, rows
-        like = jax.eval_shape(self._draw, jax.random.key(0), data)
-        self._unflatten = ravel_pytree(jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), like))[1]
-        self._draws = ChunkedMap(lambda key, data: ravel_pytree(self._draw(key, data))[0])
-        self._runs = ChunkedMap(self._run)
-        self._slope = jax.jit(jax.grad(lambda free, data: self._run(free, data)[1]))
-        self.log_joint = jax.jit(lambda free, data: self._run(free, data)[0])
-
-    @staticmethod
-    def of(problem: Problem, method: str) -> "_Density":
-        structure = problem.structure
-        if not problem.latents:
-            raise ValueError("every site is observed, so there is nothing to infer")
-        for site in problem.latents:
-            if site.kind == "discrete":
-                raise ValueError(f"{method} needs gradients, and the site {site.name!r} is discrete: use SMC")
-            if structure.whole and site.name in structure.model.looped:
-                raise ValueError(
-                    f"{method} cannot infer {site.name!r} when something after its rollout is observed: use SMC"
-                )
-        density: _Density = structure.program(
-            "density", problem.rows, build=lambda: _Density(structure, problem.rows, problem.data)
-        )
-        return density
-
-    def starts(self, data: Data, key: Array, count: int) -> np.ndarray:
-        """The best of `TRIES` draws for each start, once it is clear that there is a gradient to follow."""
-        keys = jax.random.split(key, count * TRIES)
-        try:
-            self._slope.eval_shape(self._draws.result(keys, data), data)
-        except (TypeError, ValueError, NotImplementedError) as error:
-            stock = any(sign in str(error) for sign in ("while_loop", "Linearization failed", "custom_vmap"))
-            cause = (
-                "Something in it, such as mjx, has none in reverse mode: use physics='impulse'."
-                if stock
-                else error
-            )
-            raise ValueError(
-                f"this method needs the episode's gradient, which SMC does not. {cause}"
-            ) from error
-        free = self._draws(keys, data)
-        log_joint, likelihood = self.scores(free, data)
-        if not np.isfinite(log_joint).any():
-            raise ValueError(
-                "the density is not finite at any draw from the prior. Either the observations are impossible, or the "
-                "episode goes on to use an image or a gap that was not observed, which only SMC can fill in."
-            )
-        order = np.argsort(np.nan_to_num(-log_joint, nan=np.inf).reshape(count, TRIES), axis=1)
-        best = order[:, 0] + TRIES * np.arange(count)
-        best = np.where(np.isfinite(log_joint[best]), best, np.nanargmax(log_joint))
-        if np.ptp(likelihood[np.isfinite(likelihood)]) and not np.any(self._slope(free[best[0]], data)):
-            raise ValueError(
-                "the observations depend on the latents, but their gradient is zero, so this method would return the "
-                "prior. Look for a stop_gradient or a hard threshold, or use SMC."
-            )
-        return free[best]
-
-    def scores(self, free: np.ndarray, data: Data) -> tuple[np.ndarray, np.ndarray]:
-        return self._runs(free, data, chunk=TRIES)[:2]
-
-    def values(self, free: np.ndarray, data: Data) -> dict[str, np.ndarray]:
-        return self._runs(free, data, chunk=TRIES)[2]
-
-    def _run(self, free: Array, data: Data) -> tuple[Array, Array, dict[str, Array]]:
-        """The log joint density, the log likelihood, and the latents' values."""
-        latents = self._unflatten(free)
-        scorer, rollout = self._structure.start(data, latents, None, unconstrained=True)
-        outside, inside = self._structure.derived
-
-        def results(scorer: Scorer, derived: list[Site]) -> tuple[Array, Array, dict[str, Array]]:
-            return (
-                scorer.prior,
-                scorer.likelihood,
-                scorer.values | {site.name: scorer.derived[site.name] for site in derived},
-            )
-
-        prior, likelihood, values = results(scorer, outside)
-        if rollout is not None and self._rows:
-            _, (priors, likelihoods, rows) = self._structure.steps(
-                rollout, data, self._rows, latents, None, partial(results, derived=inside), unconstrained=True
-            )
-            prior, likelihood, values = prior + priors.sum(), likelihood + likelihoods.sum(), values | rows
-        return prior + likelihood, likelihood, values
-
-    def _draw(self, key: Array, data: Data) -> dict[str, Array]:
-        def unconstrained(scorer: Scorer) -> dict[str, Any]:
-            return {
-                name: dist.biject_to(scorer.supports[name]).inv(value)
-                for name, value in scorer.values.items()
-            }
-
-        return self._structure.draw(data, self._rows, key, unconstrained)
 
 
 def _chain_diagnostics(

@@ -6,6 +6,7 @@ prior over the proposal for any latents that were proposed with them.
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from operator import itemgetter
 from typing import Any, NamedTuple
@@ -13,26 +14,29 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 from jaxtyping import Array
-from scipy.optimize import brentq
-from scipy.special import logsumexp, softmax
 
 from ...batching._arguments import Constant
 from ..posterior import Posterior, numpy_generator
 from ..problem import Data, Observations, Problem
 from ..scoring import Observation
+from ..weights import effective_size, largest_rise, log_mean, or_impossible, resample
 from .moves import Mover
 from .replay import DERIVED, EXCESS, LIKELIHOOD, PRIOR, Particle, Plan, Programs, Replayed
 from .space import SEEDS, Space
 
-EFFECTIVE_SHARE = 0.5  # of the particles, after each stage
 DISTINCT_SHARE = 0.7  # with fewer distinct particles than this, they are moved
 START_FACTOR = 8  # on the moves allowed before a fixed lag freezes the episode's start for good
 MAX_STAGES = 100  # for one step
 CHUNK_NUMBERS = 2**18  # observed numbers in one step of one chunk, which keeps its images in cache
 
 
+Normal = tuple[np.ndarray, np.ndarray]  # each coordinate's mean and deviation
+
+
 @dataclass(frozen=True)
 class Settings:
+    """The attributes of `SMC`."""
+
     particles: int | None
     moves: int
     lag: int | None
@@ -56,6 +60,8 @@ class Cloud(NamedTuple):
 
 
 class Population:
+    """Particles that take in a problem's steps one by one, with room to replay `capacity` of them."""
+
     def __init__(self, problem: Problem, settings: Settings, key: Array, capacity: int) -> None:
         structure = problem.structure
         self._problem, self._settings, self._rng = problem, settings, numpy_generator(key)
@@ -65,15 +71,9 @@ class Population:
             "smc", *map(Constant, proposals), build=lambda: Programs(structure, *proposals)
         )
         self._capacity = min(capacity, settings.lag or capacity)
-        self.series = {
-            name: Observation(
-                *(
-                    None if part is None else np.zeros((self._capacity, *part.shape[1:]), part.dtype)
-                    for part in seen
-                )
-            )
-            for name, seen in problem.data.series.items()
-        }
+        self.series = jax.tree.map(
+            lambda rows: np.zeros((self._capacity, *rows.shape[1:]), rows.dtype), problem.data.series
+        )
         self._shown = problem.data.static | problem.data.series if settings.proposal is not None else {}
 
         numbers = sum(seen.value.size for seen in problem.data.static.values())
@@ -86,10 +86,9 @@ class Population:
         self._mover = Mover(self._rng)
         self.time = self._filled = 0  # steps taken in, and how many of them are in the window
         self._frozen: list[tuple[np.ndarray, ...]] = []  # the rows that have left the window, and their terms
-        self._summaries: list[
-            tuple[np.ndarray, np.ndarray]
-        ] = []  # of the static latents, after each row in it
-        self._summary: tuple[np.ndarray, np.ndarray] | None = None  # and before its first
+        self._summaries: list[Normal] = []  # of the static latents, after each row in the window
+        self._summary: Normal | None = None  # and before its first
+        self._last_state: tuple[int, list[np.ndarray]] = 0, []  # and the time that it is of
         self._log_evidence, self._stages, self._least_effective = 0.0, 0, float(self._count)
 
     def begin(self, ahead: int) -> None:
@@ -109,10 +108,8 @@ class Population:
             rows[:, :ahead, -1] = self._seeds(ahead)
         replayed = self._map(programs.replay, Particle(static, rows, anchor), self._plan(0, self._filled))
         self._cloud = Cloud(static, anchor, replayed, np.arange(self._count))
-        self._static_spread, self._step_spread = (
-            Space(programs.static).spread(static),
-            np.zeros(rows.shape[-1]),
-        )
+        self._static_spread = Space(programs.static).spread(static)
+        self._step_spread = np.zeros(rows.shape[-1])
         self._temper(newest=0, with_static=True)
 
     def advance(self, row: Observations) -> None:
@@ -140,9 +137,8 @@ class Population:
         if self.time:
             window = cloud.replayed.rows[:, : self._filled], cloud.replayed.row_terms[:, : self._filled]
             rows, terms = (np.concatenate(parts, axis=1) for parts in zip(*self._frozen, window, strict=True))
-            draws |= programs.step.batch_values(rows) | programs.step_derived.batch_values(
-                terms[..., DERIVED:]
-            )
+            draws |= programs.step.batch_values(rows)
+            draws |= programs.step_derived.batch_values(terms[..., DERIVED:])
         state = self._state() if self.time else None
         problem = replace(self._problem, rows=self.time)
         return Posterior._of(problem, draws, self._log_evidence, self._diagnostics(), _state=state)
@@ -153,9 +149,7 @@ class Population:
         def evidence(replayed: Replayed) -> np.ndarray:
             terms = replayed.row_terms[:, newest : self._filled, :DERIVED].sum(axis=1, dtype=float)
             terms += replayed.static_terms[:, :DERIVED] if with_static else 0
-            return np.nan_to_num(
-                terms[:, LIKELIHOOD] + terms[:, EXCESS], nan=-np.inf, posinf=np.inf, neginf=-np.inf
-            )
+            return or_impossible(terms[:, LIKELIHOOD] + terms[:, EXCESS])
 
         beta = 0.0
         for stage in range(MAX_STAGES):
@@ -169,38 +163,31 @@ class Population:
             if not np.ptp(gains):
                 self._log_evidence += (1 - beta) * gains[0]
                 return
-            rise = 1 - beta if stage == MAX_STAGES - 1 else _largest_rise(gains, 1 - beta)
+            rise = 1 - beta if stage == MAX_STAGES - 1 else largest_rise(gains, 1 - beta)
             beta = 1.0 if rise == 1 - beta else beta + rise
             self._resample(rise * gains)
             if len(np.unique(self._cloud.family)) < DISTINCT_SHARE * self._count:
-                self._move(lambda replayed, beta=beta: 0 if beta == 1 else (1 - beta) * evidence(replayed))
+                self._move(evidence, withheld=1 - beta)
             if beta == 1:
                 return
 
     def _resample(self, log_weights: np.ndarray) -> None:
-        self._log_evidence += float(logsumexp(log_weights)) - math.log(self._count)
-        self._least_effective = min(self._least_effective, _effective_size(log_weights))
+        self._log_evidence += log_mean(log_weights)
+        self._least_effective = min(self._least_effective, effective_size(log_weights))
         self._stages += 1
-        # Systematic resampling: one random offset, so each particle gets within one of its due number of copies.
-        marks = (np.arange(self._count) + self._rng.random()) / self._count
-        totals = np.cumsum(softmax(log_weights))
-        self._cloud = jax.tree.map(
-            itemgetter(np.searchsorted(totals, marks * totals[-1], "right")), self._cloud
-        )
+        self._cloud = jax.tree.map(itemgetter(resample(log_weights, self._rng)), self._cloud)
 
-    def _move(self, withheld: Any) -> None:
-        """Metropolis moves on the joint density, less the part of the newest evidence that is `withheld`."""
+    def _move(self, evidence: Callable[[Replayed], np.ndarray], withheld: float) -> None:
+        """Metropolis moves on the joint density, less the share of the newest evidence that is `withheld`."""
         cloud, filled, programs = self._cloud, self._filled, self._programs
         width, plan = cloud.static.shape[1], self._plan(0, filled)
 
         def log_target(static: np.ndarray, replayed: Replayed) -> np.ndarray:
-            terms = replayed.row_terms[:, :filled, :DERIVED].sum(axis=1, dtype=float) + self._static_terms(
-                static, replayed
-            )
+            terms = replayed.row_terms[:, :filled, :DERIVED].sum(axis=1, dtype=float)
+            terms += self._static_terms(static, replayed)
+            held_back = withheld * evidence(replayed) if withheld else 0
             with np.errstate(invalid="ignore"):
-                return np.nan_to_num(
-                    terms[:, PRIOR] + terms[:, LIKELIHOOD] - withheld(replayed), nan=-np.inf, neginf=-np.inf
-                )
+                return or_impossible(terms[:, PRIOR] + terms[:, LIKELIHOOD] - held_back)
 
         def evaluate(vectors: np.ndarray) -> tuple[np.ndarray, Replayed]:
             static, rows = vectors[:, :width], cloud.replayed.rows.copy()
@@ -246,10 +233,12 @@ class Population:
         cloud = self._cloud
         if not self._filled:
             return cloud.replayed.state
+        if self._last_state[0] == self.time:
+            return self._last_state[1]
         plan = self._plan(self._filled - 1, self._filled)._replace(resume=True, finish=True)
         particles = Particle(cloud.static, cloud.replayed.rows, cloud.replayed.state)
-        state: list[np.ndarray] = self._map(self._programs.replay, particles, plan).state
-        return state
+        self._last_state = self.time, self._map(self._programs.replay, particles, plan).state
+        return self._last_state[1]
 
     def _slide(self, state: list[np.ndarray]) -> None:
         """Freeze the window's first step, to make room."""
@@ -292,9 +281,7 @@ class Population:
 
     def _diagnostics(self) -> dict[str, Any]:
         cloud, layout = self._cloud, self._programs.static
-        continuous = [
-            at for site in layout.sites if site.kind != "discrete" for at in [layout.indices[site.name]]
-        ]
+        continuous = [layout.indices[site.name] for site in layout.sites if site.kind != "discrete"]
         counts = [len(np.unique(cloud.static[:, at.ravel()], axis=0)) for at in continuous]
         if any(site.kind != "discrete" for site in self._programs.step.sites) and self._filled:
             counts.append(len(np.unique(cloud.replayed.rows[:, self._filled - 1, :-1], axis=0)))
@@ -320,19 +307,3 @@ class Population:
             "moves": self._mover.sweeps,
             "warnings": warnings,
         }
-
-
-def _effective_size(log_weights: np.ndarray) -> float:
-    return float(1 / (softmax(log_weights) ** 2).sum())
-
-
-def _largest_rise(gains: np.ndarray, most: float) -> float:
-    """The largest rise in `beta` that leaves enough of the particles that are possible at all effective."""
-    gains = gains[np.isfinite(gains)]
-
-    def surplus(log_rise: float) -> float:
-        return _effective_size(math.exp(log_rise) * gains) - EFFECTIVE_SHARE * len(gains)
-
-    if surplus(math.log(most)) >= 0:
-        return most
-    return math.exp(brentq(surplus, math.log(min(most, 0.1 / np.ptp(gains))), math.log(most), xtol=1e-2))
