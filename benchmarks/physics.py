@@ -176,11 +176,10 @@ def piles():
         moving = 9.81 * scene.position[..., 2] + (scene.velocity**2).sum(-1) / 2
         return (scene.mass * moving + (scene.inertia * spin**2).sum(-1) / 2).sum(-1)
 
-    def episode(poses):
-        scenes = scenes_after(world, poses)
-        return scenes.pose[-1], jnp.append(energy(world.scene(poses)), energy(scenes))
-
-    ends, energies = jax.device_get(jax.jit(jax.vmap(episode))(poses))
+    # The energy is summed outside the compiled program, where jaxlib 0.10 gets it wrong.
+    scenes = jax.jit(jax.vmap(lambda poses: scenes_after(world, poses).replace(solver=None)))(poses)
+    ends = np.asarray(scenes.pose[:, -1])
+    energies = np.column_stack([energy(jax.vmap(world.scene)(poses)), energy(scenes)])
     model = mujoco.MjModel.from_xml_string(mjcf_of(5))
     state, deepest = mujoco.MjData(model), 0.0
     for end in ends:

@@ -172,6 +172,32 @@ def test_only_the_episodes_that_diverge_are_flagged():
     np.testing.assert_array_equal(records["diverged"], records["force"] > 0)
 
 
+def test_a_sum_of_sums_after_a_loop_is_compiled_right():
+    world = wm.World([wm.Body.capsule(str(index), 0.1, 0.1 + index) for index in range(5)])
+
+    def energy(scenes):
+        spin = wm.pose.rotate(wm.pose.quaternion_inverse(scenes.quaternion), scenes.angular_velocity)
+        return (scenes.mass * (scenes.velocity**2).sum(-1) / 2 + (scenes.inertia * spin**2).sum(-1) / 2).sum(
+            -1
+        )
+
+    def history(poses):
+        def step(scene, _):
+            velocity, spin = scene.velocity + scene.position, scene.angular_velocity + 10 * scene.position
+            return (
+                scene.replace(velocity=velocity, angular_velocity=spin, position=scene.position + 0.01),
+            ) * 2
+
+        return jax.lax.scan(step, world.scene(poses), length=25)[1]
+
+    def model():
+        poses = numpyro.sample("poses", wm.UniformPose((0, 0, 0), (1, 1, 1)).expand([5]))
+        numpyro.deterministic("energy", energy(history(poses)))
+
+    records = wm.simulate(model, jax.random.split(KEYS[0], 1024), chunk=1024)
+    np.testing.assert_allclose(records["energy"], energy(jax.vmap(history)(records["poses"])), rtol=1e-4)
+
+
 def test_flags_and_text_in_args_are_constants():
     def model(size, options):
         numpyro.deterministic("y", jnp.full(size, options["value"] if options["mode"] == "on" else 0))

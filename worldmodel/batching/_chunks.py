@@ -126,7 +126,8 @@ class ChunkedMap:
                 lambda leaf: jax.eval_shape(jax.random.key_data, leaf) if _is_key(leaf) else leaf, samples
             )
             shardings = tuple(NamedSharding(mesh, spec) for spec in split)
-            self._programs[signature] = jax.jit(batch, in_shardings=shardings).lower(data, shared).compile()
+            lowered = jax.jit(batch, in_shardings=shardings).lower(data, shared)
+            self._programs[signature] = lowered.compile(_compiler_options(mesh))
         return self._programs[signature]
 
 
@@ -148,6 +149,13 @@ def _signature(samples: Any, shared: Any) -> Hashable:
 def _pool(workers: int, process: int) -> ThreadPoolExecutor:
     """Threads last from call to call, but do not survive a fork."""
     return ThreadPoolExecutor(workers, "worldmodel-chunks")
+
+
+def _compiler_options(mesh: Mesh) -> dict[str, Any]:
+    """On the CPU, jaxlib 0.10 can get a sum of sums wrong when it hands both to YNNPACK. Products are safe."""
+    if mesh.devices.flat[0].platform == "cpu" and jax.__version_info__ < (0, 12):
+        return {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"}
+    return {}
 
 
 def _is_small(leaf: Any) -> bool:
