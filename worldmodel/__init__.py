@@ -7,6 +7,7 @@ if TYPE_CHECKING:
     from . import batching as batching
     from . import pose as pose
     from . import queries as queries
+    from . import recordings as recordings
     from . import store as store
     from ._bodies import Body as Body
     from ._camera import Camera as Camera
@@ -33,6 +34,7 @@ if TYPE_CHECKING:
     from ._render import Light as Light
     from ._render import Renderer as Renderer
     from ._render import renderer as renderer
+    from ._result import Result as Result
     from ._scene import Scene as Scene
     from ._world import World as World
     from .batching import host_function as host_function
@@ -40,7 +42,7 @@ if TYPE_CHECKING:
     from .batching import unstack as unstack
 
 # Names load on first use, so that the command line can answer without importing JAX.
-_MODULES = ("batching", "pose", "queries", "store")
+_MODULES = ("batching", "pose", "queries", "recordings", "store")
 _HOMES = {
     "Amortized": "_inference",
     "Body": "_bodies",
@@ -57,6 +59,7 @@ _HOMES = {
     "Posterior": "_inference",
     "PosteriorNetwork": "_inference",
     "Renderer": "_render",
+    "Result": "_result",
     "SMC": "_inference",
     "SVI": "_inference",
     "Scene": "_scene",

@@ -70,7 +70,7 @@ def call_back(render, poses):
 
 def slide():
     """On the cheapest stock setting that slides correctly."""
-    from inference_models import START, sliding
+    from inference_models import FRICTION, SPEED, START, sliding
 
     system = mjcf.loads("""
         <mujoco>
@@ -82,6 +82,7 @@ def slide():
     render = make_renderer([trimesh.creation.box(BOXES[0])])
 
     def step(state, friction):
+        friction = jnp.clip(friction, *FRICTION)  # a move beyond the prior is rejected, but must not give NaN
         rough = system.replace(geom_friction=system.geom_friction.at[:, 0].set(friction))
         end = jax.lax.fori_loop(
             0, 20, lambda _, s: pipeline.step(rough, s, jnp.zeros(0)), pipeline.init(rough, *state)
@@ -89,7 +90,7 @@ def slide():
         return end.q, end.qd
 
     return sliding(
-        lambda _, speed: (jnp.array(START), speed * jnp.eye(6)[0]),
+        lambda _, speed: (jnp.array(START), jnp.clip(speed, *SPEED) * jnp.eye(6)[0]),
         lambda state: call_back(render, state[0][None]),
         step,
     )

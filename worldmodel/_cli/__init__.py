@@ -12,6 +12,7 @@ from cyclopts import App, CycloptsError, Parameter
 from .._user_code import is_users
 from .datasets import show, simulate
 from .renderers import check_renderer, renderers
+from .runs import run
 
 USER_ERROR, INTERRUPTED = 2, 130
 
@@ -22,7 +23,7 @@ app = App(
     result_action="return_value",
     suppress_keyboard_interrupt=False,
 )
-for command in (simulate, show, renderers, check_renderer):
+for command in (simulate, run, show, renderers, check_renderer):
     app.command(command)
 
 

@@ -139,10 +139,9 @@ def _has_key(*keys: str) -> Discriminator:
 BodySection = Annotated[BoxSection | SphereSection | RodSection | MeshSection, Field(discriminator="shape")]
 
 
-class Config(Section):
-    """A whole config."""
+class Stage(Section):
+    """What the configs of episodes and of experiments share."""
 
-    episode: str
     bodies: dict[str, BodySection | None] = {}
     world: Annotated[
         Annotated[ModelSection, Tag("with")] | Annotated[WorldSection, Tag("without")], _has_key("model")
@@ -155,3 +154,20 @@ class Config(Section):
     renderer_options: dict[str, Any] = {}
     channels: list[str] = ["depth", "segmentation"]
     parameters: dict[str, Any] = {}
+
+
+class Config(Stage):
+    """A config for `worldmodel simulate`."""
+
+    episode: str
+
+
+class ExperimentConfig(Stage):
+    """A config for `worldmodel run`. The method's class and the function check the open mappings."""
+
+    format_version: Literal[1] = 1
+    experiment: str
+    seed: Annotated[Whole, Field(ge=0, lt=2**32)] = 0
+    method: dict[str, Any] | None = None
+    data: dict[str, Any] | None = None
+    sweep: dict[str, Any] | None = None

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from pydantic import BaseModel, ValidationError
 
 from .. import _checks as checks
-from .schema import Config
+from .schema import Stage
 from .yaml_text import MAX_BYTES, Place, YamlError, parse
 
 Model = TypeVar("Model", bound=BaseModel)
@@ -17,8 +17,10 @@ Model = TypeVar("Model", bound=BaseModel)
 class Source:
     """The plain data of a config file, with `KEY=VALUE` overrides applied."""
 
-    def __init__(self, name: str, overrides: Sequence[str]) -> None:
-        self.file = _find(name)
+    def __init__(self, name: str, overrides: Sequence[str], cwd: Path | None = None) -> None:
+        """`cwd` is where the command was given, if that was not in this process."""
+        self._cwd = cwd or Path.cwd()
+        self.file = _find(name, self._cwd)
         try:
             with self.file.open("rb") as file:
                 self.data, self._lines = parse(file.read(MAX_BYTES + 1))
@@ -32,7 +34,7 @@ class Source:
 
     def folder(self, place: Place) -> Path:
         """What a relative path at this place starts from."""
-        return Path.cwd() if self._is_overridden(place) else self.file.resolve().parent
+        return self._cwd if self.is_overridden(place) else self.file.resolve().parent
 
     def path(self, place: Place, written: Path) -> Path:
         path = (self.folder(place) / written.expanduser()).resolve()
@@ -43,7 +45,7 @@ class Source:
         """The data at `place` as a `model`."""
         data = self.data
         for key in place:
-            data = data.get(key, {})
+            data = data.get(key) or {}
         try:
             return model.model_validate(data)
         except ValidationError as errors:
@@ -68,7 +70,11 @@ class Source:
             value, _ = parse(text.encode())
         except YamlError as error:
             raise ValueError(f"--set {key}: {error}") from None
-        bodies = self.data.get("bodies")
+        self.put(place, value, "--set")
+
+    def put(self, place: tuple[str, ...], value: Any, origin: str, *, from_file: bool = False) -> None:
+        """Change one value. `origin` says who asks, for any complaint."""
+        key, bodies = ".".join(place), self.data.get("bodies")
         adds_body = place[2:] == ("shape",) or (len(place) == 2 and value is not None)
         if (
             place[0] == "bodies"
@@ -78,10 +84,10 @@ class Source:
             and not adds_body
         ):
             raise ValueError(
-                f"--set {key}: there is no body {place[1]!r}. {checks.choices(place[1], bodies)}"
+                f"{origin} {key}: there is no body {place[1]!r}. {checks.choices(place[1], bodies)}"
             )
-        if place[0] in (self.data.get("parameters") or ()) and place[0] not in Config.model_fields:
-            raise ValueError(f"--set {key}: unknown key. Did you mean 'parameters.{key}'?")
+        if place[0] in (self.data.get("parameters") or ()) and place[0] not in Stage.model_fields:
+            raise ValueError(f"{origin} {key}: unknown key. Did you mean 'parameters.{key}'?")
         section = self.data
         for depth, name in enumerate(place[:-1], start=1):
             if section.get(name) is None:
@@ -89,26 +95,27 @@ class Source:
             section = section[name]
             if not isinstance(section, dict):
                 raise ValueError(
-                    f"--set {key}: {'.'.join(place[:depth])} has no keys, so set all of it at once"
+                    f"{origin} {key}: {'.'.join(place[:depth])} has no keys, so set all of it at once"
                 )
         section[place[-1]] = value
-        self._overridden.append(place)
+        if not from_file:
+            self._overridden.append(place)
 
-    def _is_overridden(self, place: Place) -> bool:
+    def is_overridden(self, place: Place) -> bool:
         return any(place[: len(key)] == key for key in self._overridden)
 
     def _name(self, place: Place) -> str:
         key = ".".join(map(str, place))
         known = next(place[:size] for size in range(len(place), -1, -1) if place[:size] in self._lines)
         touched = any(override[: len(place)] == place for override in self._overridden)
-        if self._is_overridden(place) or (touched and known != place):
+        if self.is_overridden(place) or (touched and known != place):
             return f"--set {key}"
         return f"{self.file}, line {self._lines[known]}{', with --set' * touched}: {key}"
 
 
-def _find(name: str) -> Path:
-    if Path(name).is_file():
-        return Path(name)
+def _find(name: str, cwd: Path) -> Path:
+    if (cwd / name).is_file():
+        return Path(name) if cwd == Path.cwd() else cwd / name
     # The configs are inside the package once it is installed, and beside it in a checkout.
     package = Path(__file__).parents[1]
     folder = package / "configs" if (package / "configs").is_dir() else package.parent / "configs"

@@ -1,1 +1,1 @@
-"""Pictures of stored runs."""
+"""Pictures and reports of stored runs."""
