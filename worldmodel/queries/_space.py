@@ -1,0 +1,165 @@
+"""Which places the bodies take up, and which paths they leave free.
+
+These are written in JAX, so that a planner can call them under `jit` and `vmap`.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.core import Tracer
+from jax.typing import ArrayLike
+from jaxtyping import Array, Bool, Float
+
+from worldmodel_renderers.shapes import Sphere
+
+from .. import _checks as checks
+from .. import pose
+from .._bodies import Body, Collider
+from .._world import World
+from ._distances import contains, least_value, signed_distance
+from ._records import Record, body_in, index_of
+
+
+class Placing(NamedTuple):
+    """One body's place. Any field may have a leading time axis."""
+
+    position: Array
+    quaternion: Array
+    scale: Array
+    present: Array
+
+    def local(self, point: Array) -> Array:
+        """A point of the world in the frame of the body's unscaled shape, at one moment."""
+        return pose.rotate(pose.quaternion_inverse(self.quaternion), point - self.position) / self.scale
+
+
+def occupancy(
+    world: World, points: ArrayLike, *, ignore: str | Sequence[str] = ()
+) -> Callable[[Record], Bool[Array, "*rows_and_points"]]:
+    """Which of the `points` (..., 3) lie in a body, for each row. Its probability is an occupancy map."""
+    bodies, points = _bodies(world, ignore), _coordinates("points", points)
+    return lambda record: _occupancy(bodies, _values(record, bodies), points)
+
+
+def clearance(
+    world: World, path: ArrayLike, radius: float = 0.0, *, ignore: str | Sequence[str] = ()
+) -> Callable[[Record], Float[Array, ""]]:
+    """The least gap in metres between the bodies and a ball that follows `path`. It is negative if they overlap.
+
+    Row `t` of `path` (rows, 3) is where the ball's centre is in row `t` of the record. Between rows the ball and
+    the bodies move evenly, and that time counts too. The floor is not an obstacle.
+    """
+    bodies, path = _bodies(world, ignore), _coordinates("path", path)
+    radius = checks.number("radius", radius, 0)
+    if path.ndim != 2 or not len(path):
+        raise ValueError(f"path has shape {path.shape}, but it is one position for each row: (rows, 3)")
+
+    def query(record: Record) -> Array:
+        values = _values(record, bodies)
+        rows = jnp.shape(values[0].position)[:-1]
+        if rows and rows[0] < len(path):
+            raise ValueError(f"the path has {len(path)} rows, but the record has only {rows[0]}")
+        return _least_distance(bodies, values, path) - radius
+
+    return query
+
+
+def obstructed(
+    world: World, path: ArrayLike, radius: float = 0.0, *, ignore: str | Sequence[str] = ()
+) -> Callable[[Record], Bool[Array, ""]]:
+    """The event that the path has no `clearance`. Its probability is the path's risk."""
+    gap = clearance(world, path, radius, ignore=ignore)
+    # A future that diverged has a gap of NaN, and must not count as safe.
+    return lambda record: ~(gap(record) > 0)
+
+
+@partial(jax.jit, static_argnums=0)
+def _occupancy(bodies: tuple[Body, ...], values: list[Placing], points: Array) -> Array:
+    def inside(placings: list[Placing], point: Array) -> Array:
+        hits = [
+            placing.present & contains(shape, placing.local(point))
+            for body, placing in zip(bodies, placings, strict=True)
+            for shape in body.colliders
+        ]
+        return jnp.stack(hits).any()
+
+    def row(placings: list[Placing]) -> Array:
+        return jax.vmap(inside, (None, 0))(placings, points.reshape(-1, 3)).reshape(points.shape[:-1])
+
+    if values[0].position.ndim == 1:
+        return row(values)
+    return jax.lax.map(row, [_rows(placing, len(placing.position)) for placing in values])
+
+
+@partial(jax.jit, static_argnums=0)
+def _least_distance(bodies: tuple[Body, ...], values: list[Placing], path: Array) -> Array:
+    # A path of one row is a step that goes nowhere.
+    steps = np.arange(max(len(path) - 1, 1))
+    ends = np.stack([steps, np.minimum(steps + 1, len(path) - 1)], axis=1)
+    distances = []
+    for body, placing in zip(bodies, values, strict=True):
+        pairs = Placing(*(field[ends] for field in _rows(placing, len(path))))
+        for shape in body.colliders:
+            during = jax.vmap(partial(_least_during_step, shape))(pairs, path[ends])
+            distances.append(jnp.where(pairs.present.any(axis=1), during, jnp.inf).min())
+    least = jnp.stack(distances)
+    return jnp.where(jnp.isnan(least).any(), jnp.nan, least.min())
+
+
+def _least_during_step(shape: Collider, body: Placing, centre: Array) -> Array:
+    """`body` and `centre` have two rows: the start and the end of the step."""
+    scale = body.scale.max()
+    if isinstance(shape, Sphere):
+        start, end = centre - body.position
+        move = end - start
+        share = jnp.clip(-(start * move).sum() / jnp.maximum((move**2).sum(), 1e-30), 0, 1)
+        return jnp.linalg.norm(start + share * move) - scale * shape.radius
+
+    first, last = body.quaternion
+    turn = pose.rotation_vector(pose.quaternion_multiply(last, pose.quaternion_inverse(first)))
+
+    def distance(share: Array) -> Array:
+        weights = jnp.stack([1 - share, share])[:, None]
+        quaternion = pose.quaternion_multiply(pose.quaternion_from_rotation_vector(share * turn), first)
+        now = body._replace(
+            position=(weights * body.position).sum(axis=0), quaternion=quaternion, scale=scale
+        )
+        return scale * signed_distance(shape, now.local((weights * centre).sum(axis=0)))
+
+    # The distance to a convex shape is convex along a straight line.
+    return least_value(distance)
+
+
+def _rows(placing: Placing, count: int) -> Placing:
+    """The first `count` rows of each field, repeating those that have no time axis."""
+    return Placing(
+        *(
+            field[:count] if field.ndim > axes else jnp.broadcast_to(field, (count, *field.shape))
+            for field, axes in zip(placing, (1, 1, 0, 0), strict=True)
+        )
+    )
+
+
+def _values(record: Record, bodies: tuple[Body, ...]) -> list[Placing]:
+    return [Placing(*(body_in(record, body.name)[field] for field in Placing._fields)) for body in bodies]
+
+
+def _bodies(world: World, ignore: str | Sequence[str]) -> tuple[Body, ...]:
+    ignored = [index_of(world, name) for name in ([ignore] if isinstance(ignore, str) else ignore)]
+    bodies = tuple(body for index, body in enumerate(world.bodies) if index not in ignored)
+    if not bodies:
+        raise ValueError("ignore names every body, so there is nothing left to ask about")
+    return bodies
+
+
+def _coordinates(name: str, value: Any) -> Array:
+    array = jnp.asarray(value, float)
+    if array.shape[-1:] != (3,):
+        raise ValueError(f"{name} must have x, y and z along its last axis, but its shape is {array.shape}")
+    if not isinstance(array, Tracer) and not np.isfinite(array).all():
+        raise ValueError(f"{name} must be finite, but holds NaN or infinity")
+    return array
