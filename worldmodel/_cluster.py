@@ -153,5 +153,6 @@ def _as_caller(caller: str, folder: Path, fn: Callable[[Any], Any], item: Any) -
             _Worker.imported += tuple(
                 name
                 for name, module in list(sys.modules.items())
-                if name not in before and is_users(name, getattr(module, "__dict__", {}).get("__file__") or "")
+                if name not in before
+                and is_users(name, getattr(module, "__dict__", {}).get("__file__") or "")
             )

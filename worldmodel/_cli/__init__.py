@@ -10,7 +10,8 @@ from typing import Any
 from cyclopts import App, CycloptsError, Parameter
 
 from .._user_code import is_users
-from .datasets import show, simulate
+from .datasets import export, show, simulate
+from .doctor import doctor
 from .renderers import check_renderer, renderers
 from .runs import run
 
@@ -23,7 +24,7 @@ app = App(
     result_action="return_value",
     suppress_keyboard_interrupt=False,
 )
-for command in (simulate, run, show, renderers, check_renderer):
+for command in (simulate, run, show, export, renderers, check_renderer, doctor):
     app.command(command)
 
 

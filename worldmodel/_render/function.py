@@ -21,6 +21,7 @@ from .._camera import Camera
 from .._scene import Scene
 from .._world import World
 from . import frame
+from .choice import AUTO, DIFFERENTIABLE, choose
 from .drawing import Draw, OnHost, Traced, with_gradients_of
 from .frame import DERIVED_FROM, Frame
 from .view import Light, coasted, view_of
@@ -44,7 +45,7 @@ def renderer(
 
     Args:
         backend: "raster", "jax", "pyrender", another installed name, "module:name", or your own class or
-            function. `worldmodel renderers` lists those that are installed.
+            function. "auto" chooses for the device. `worldmodel renderers` lists those that are installed.
         channels: The images that a `Frame` will hold.
         mount: The name of a body that carries the camera. Camera poses are then in that body's frame.
         window: Draw only this many rows and columns of the image, from the `corner` given with each scene.
@@ -57,10 +58,15 @@ def renderer(
     if not isinstance(world, World) or not isinstance(camera, Camera):
         given = f"{type(world).__name__} and a {type(camera).__name__}"
         raise TypeError(f"renderer takes a World and then a Camera, not a {given}")
+    channels = (channels,) if isinstance(channels, str) else tuple(dict.fromkeys(channels))
+    if backend == AUTO:
+        backend = choose(options, on_host=processes is not None)
+        if backend != DIFFERENTIABLE and gradients_from is None:  # so that it has gradients on every device
+            alike: dict[str, Any] = {"window": window, "max_triangles": max_triangles}
+            gradients_from = renderer(world, camera, DIFFERENTIABLE, channels, **alike)
     name, backend = name_of(backend), find(backend)
     check_options(backend, options)
     traits = Traits.of(backend)
-    channels = (channels,) if isinstance(channels, str) else tuple(dict.fromkeys(channels))
     size = _window_size(camera, window)
     if mount is not None and mount not in world.names:
         raise ValueError(

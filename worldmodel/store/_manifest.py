@@ -5,8 +5,9 @@ from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Any, Self
 
-from .._hdf5 import FORMAT_VERSION, check_version
+from .._hdf5 import check_version
 
+FORMAT_VERSION = 2
 MANIFEST = "manifest.json"
 SHARD_PATTERN = "episodes-*.h5"
 
@@ -20,7 +21,7 @@ class Manifest:
         files: The SHA-256 of each file that the config names.
         seed: Episode `i` has the key `jax.random.fold_in(jax.random.key(seed), i)`.
         chunk_size: How many episodes ran as one batch, which can change how floats round.
-        versions: Of the packages that made it.
+        versions: Of the packages that made it, and the kind of device.
     """
 
     episodes: int
@@ -30,6 +31,7 @@ class Manifest:
     config: dict[str, Any]
     files: dict[str, str]
     versions: dict[str, str]
+    format_version: int = FORMAT_VERSION
 
     @property
     def shards(self) -> int:
@@ -39,7 +41,7 @@ class Manifest:
         return range(shard * self.shard_size, min((shard + 1) * self.shard_size, self.episodes))
 
     def to_json(self) -> dict[str, Any]:
-        return {"format_version": FORMAT_VERSION, **asdict(self)}
+        return {"format_version": self.format_version} | asdict(self)
 
     @classmethod
     def read(cls, folder: Path) -> Self:
@@ -52,7 +54,7 @@ class Manifest:
             data = json.loads(path.read_bytes())
         except (ValueError, RecursionError) as error:
             raise ValueError(f"{path} is damaged: {error}") from None
-        check_version(data.get("format_version") if isinstance(data, dict) else None, path)
+        check_version(data.get("format_version") if isinstance(data, dict) else None, path, FORMAT_VERSION)
         for field in fields(cls):
             value = data.get(field.name)
             least = 0 if field.name == "seed" else 1

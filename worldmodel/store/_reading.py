@@ -1,29 +1,40 @@
-"""Read stored episodes, one at a time and in any order."""
+"""Read stored episodes: one at a time in any order, or in shuffled batches."""
 
 import operator
 import os
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, overload
 
-import h5py
+import numpy as np
 
+from .. import _checks as checks
 from .. import _hdf5
+from ._layout import Layout, Mismatch, map_arrays, opened
 from ._manifest import Manifest, shard_path
 
+BATCHES_AHEAD = 2
 
-def open(folder: str | os.PathLike[str]) -> "Episodes":
-    """The episodes that `worldmodel simulate` wrote to `folder`."""
-    return Episodes(Path(folder))
+
+def open(folder: str | os.PathLike[str], keys: Iterable[str] | None = None) -> "Episodes":
+    """The episodes that `worldmodel simulate` wrote to `folder`. With `keys`, only those of each are read."""
+    return Episodes(Path(folder), keys)
 
 
 class Episodes(Sequence[dict[str, Any]]):
-    """A lazy sequence of the same dicts that `unstack` gives. It keeps no file open."""
+    """A lazy sequence of the same dicts that `unstack` gives, each checked as it is read.
 
-    def __init__(self, folder: Path) -> None:
+    It keeps no file open, so threads and a data loader's processes can share it.
+    """
+
+    def __init__(self, folder: Path, keys: Iterable[str] | None = None) -> None:
         self._folder = folder.resolve()
         self._manifest = Manifest.read(folder)
+        self._keys = None if keys is None else (keys,) if isinstance(keys, str) else tuple(keys)
+        self._layouts: dict[int, Layout] = {}  # by the file's size
 
     @property
     def manifest(self) -> dict[str, Any]:
@@ -44,28 +55,70 @@ class Episodes(Sequence[dict[str, Any]]):
             raise TypeError(
                 f"pick an episode first, as in episodes[0][{index!r}], or use worldmodel.stack(episodes)"
             )
+        if isinstance(index, list | tuple) or np.ndim(index):
+            raise TypeError("an index is one number or a slice: for several, use episodes.batch(indices)")
         if not -len(self) <= operator.index(index) < len(self):
             raise IndexError(f"there is no episode {index}: {self._folder} holds {len(self)}")
-        shard, row = divmod(operator.index(index) % len(self), self._manifest.shard_size)
-        with self._shard(shard) as file:
-            record: dict[str, Any] = _hdf5.read(file, lambda dataset: dataset[row])
-        return record
+        return self._read(operator.index(index) % len(self))
+
+    def batch(self, indices: Iterable[int]) -> dict[str, Any]:
+        """These episodes, stacked in this order."""
+        records = [self[index] for index in indices]
+        if not records:
+            raise ValueError("a batch needs at least one index")
+        stacked: dict[str, Any] = map_arrays(lambda *rows: np.array(rows), *records)
+        return stacked
+
+    def batches(self, size: int, *, seed: int | None = None) -> Iterator[dict[str, Any]]:
+        """One pass over all episodes, in stacked batches that are read while you use the one before.
+
+        With a `seed` the order is shuffled over the whole data set. The last batch may be smaller.
+        """
+        checks.count("size", size)
+        order = np.arange(len(self)) if seed is None else np.random.default_rng(seed).permutation(len(self))
+
+        def read_ahead() -> Iterator[dict[str, Any]]:
+            pending: deque[Future[dict[str, Any]]] = deque()
+            with ThreadPoolExecutor(1, "worldmodel-store") as reader:
+                for start in range(0, len(order), size):
+                    pending.append(reader.submit(self.batch, order[start : start + size].tolist()))
+                    if len(pending) > BATCHES_AHEAD:
+                        yield pending.popleft().result()
+                while pending:
+                    yield pending.popleft().result()
+
+        return read_ahead()
 
     def __repr__(self) -> str:
         return f"<{len(self)} episodes in {self._folder}>"
 
-    @contextmanager
-    def _shard(self, shard: int) -> Iterator[h5py.File]:
+    def _read(self, episode: int) -> Any:
+        shard, row = divmod(episode, self._manifest.shard_size)
         path = shard_path(self._folder, shard)
         if not path.exists():
             raise FileNotFoundError(
                 f"{path} has not been written: run the same simulate command again to finish it"
             )
-        try:
-            with h5py.File(path, "r", locking=False) as file:
-                _hdf5.check_version(file.attrs.get("format_version"), path)
-                yield file
-        except (OSError, KeyError, IndexError, RuntimeError) as error:
-            raise ValueError(
-                f"{path} is damaged ({error}): delete it, and run the same simulate command again"
-            ) from None
+        with path.open("rb", buffering=0) as raw:
+            # Shards of one size are laid out alike, and the checksums would show it if one were not.
+            size = os.fstat(raw.fileno()).st_size
+            if size in self._layouts:
+                with suppress(Mismatch):
+                    return self._layouts[size].read(raw.fileno(), row, episode, self._keys)
+
+            with opened(path, self._manifest.episodes_in(shard)) as file:
+                if file.attrs["format_version"] == 1:  # in blocks that HDF5 checks by itself
+                    record = _hdf5.read(file, lambda dataset: dataset[row])
+                    return {key: record[key] for key in self._wanted(record)}
+                layout = Layout.of(file)
+                record = layout.read(raw.fileno(), row, episode, self._wanted(layout.record))
+            self._layouts[size] = layout
+            return record
+
+    def _wanted(self, record: dict[str, Any]) -> tuple[str, ...]:
+        for key in self._keys or ():
+            if key not in record:
+                raise ValueError(
+                    f"the episodes in {self._folder} have no {key!r}. {checks.choices(key, record)}"
+                )
+        return tuple(record) if self._keys is None else self._keys

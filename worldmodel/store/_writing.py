@@ -1,19 +1,15 @@
 """Write a data set so that a crash loses nothing finished, and several writers can share a folder."""
 
-import fcntl
 import json
 import os
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
-import jax
-
-from .. import _hdf5
+from ._layout import Damaged, Layout, lay_out, opened, write_at
+from ._locking import UNFINISHED, Draft
 from ._manifest import MANIFEST, SHARD_PATTERN, Manifest, shard_path
-
-UNFINISHED = ".partial"
 
 
 def check_folder(folder: Path, request: dict[str, Any], *, overwrite: bool) -> None:
@@ -39,69 +35,60 @@ def check_folder(folder: Path, request: dict[str, Any], *, overwrite: bool) -> N
 def start(folder: Path, manifest: Manifest, *, overwrite: bool) -> Manifest:
     """Write the manifest unless the folder has one, and return the one that holds."""
     folder.mkdir(parents=True, exist_ok=True)
-    if overwrite:
-        for file in [
-            *folder.glob(SHARD_PATTERN),
-            *folder.glob(SHARD_PATTERN + UNFINISHED),
-            folder / MANIFEST,
-        ]:
-            file.unlink(missing_ok=True)
-    with _locked(folder / (MANIFEST + UNFINISHED), wait=True) as unfinished:
-        if not (folder / MANIFEST).exists():
-            unfinished.write_text(json.dumps(manifest.to_json(), indent=2) + "\n")
-            _publish(unfinished, folder / MANIFEST)
+    with Draft(folder / MANIFEST, wait=True) as draft:
+        if overwrite:
+            _clear(folder)
+        if not draft.path.exists():
+            os.ftruncate(draft.descriptor, 0)
+            write_at(
+                draft.descriptor, 0, memoryview(json.dumps(manifest.to_json(), indent=2).encode() + b"\n")
+            )
+            draft.publish()
     return Manifest.read(folder)
 
 
-def is_finished(folder: Path, shard: int) -> bool:
-    return shard_path(folder, shard).exists()
+def write_shard(draft: Draft, episodes: range, like: Any, pieces: Iterable[Any]) -> None:
+    """Fill a draft with batches of records shaped `like`, as they come."""
+    layout, row = lay_out(draft.descriptor, like, episodes), 0
+    for piece in pieces:
+        count = len(piece["diverged"])
+        layout.write(draft.descriptor, row, episodes[row : row + count], piece)
+        row += count
+    assert row == len(episodes)
 
 
-def write_shard(folder: Path, manifest: Manifest, shard: int, like: Any, pieces: Iterable[Any]) -> None:
-    """Write batches of records shaped `like`, as they come. The shard gets its name only once it is whole."""
+def find_damage(folder: Path, manifest: Manifest, shard: int, *, thorough: bool) -> str | None:
+    """What is wrong with a finished shard. Its length and structure are checked, and its data if `thorough`."""
     path, episodes = shard_path(folder, shard), manifest.episodes_in(shard)
-    with _locked(path.with_name(path.name + UNFINISHED), wait=False) as unfinished:
-        with _hdf5.new_file(unfinished) as file:
-            file.attrs["first_episode"] = episodes.start
-            datasets, row = jax.tree.leaves(_hdf5.create(file, like, len(episodes))), 0
-            for piece in pieces:
-                leaves = jax.tree.leaves(piece)
-                for dataset, leaf in zip(datasets, leaves, strict=True):
-                    dataset[row : row + len(leaf)] = leaf
-                row += len(leaves[0])
-        _publish(unfinished, path)
-
-
-@contextmanager
-def _locked(path: Path, *, wait: bool) -> Iterator[Path]:
-    """A scratch file that is ours alone. The system lifts the lock if this process dies."""
-    while True:
-        with path.open("ab") as file:
-            try:
-                fcntl.flock(file, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
-            except BlockingIOError:
-                raise FileExistsError(f"another process is writing {path.with_suffix('')}") from None
-            if not _is_at(file.fileno(), path):  # its last holder moved it before we had the lock
-                continue
-            try:
-                yield path
-            finally:
-                if _is_at(file.fileno(), path):
-                    path.unlink()
-            return
-
-
-def _is_at(descriptor: int, path: Path) -> bool:
     try:
-        return os.path.samestat(os.fstat(descriptor), path.stat())
-    except FileNotFoundError:
-        return False
+        with opened(path, episodes) as file, path.open("rb", buffering=0) as raw:
+            layout = Layout.of(file)
+            for row, episode in enumerate(episodes if thorough else ()):
+                layout.read(raw.fileno(), row, episode)
+    except Damaged as damage:
+        return damage.finding
+    return None
 
 
-def _publish(unfinished: Path, path: Path) -> None:
-    with unfinished.open("rb") as file:
-        os.fsync(file.fileno())
-    unfinished.replace(path)
+def remove_leftovers(folder: Path) -> None:
+    """Remove the drafts of files that are finished. Those of the others are used again."""
+    for unfinished in [*folder.glob(SHARD_PATTERN + UNFINISHED), *folder.glob(MANIFEST + UNFINISHED)]:
+        if unfinished.with_suffix("").exists():
+            with suppress(BlockingIOError):
+                Draft(unfinished.with_suffix("")).close()
+
+
+def _clear(folder: Path) -> None:
+    with ExitStack() as drafts:
+        for unfinished in folder.glob(SHARD_PATTERN + UNFINISHED):
+            try:
+                drafts.enter_context(Draft(unfinished.with_suffix("")))
+            except BlockingIOError:
+                raise FileExistsError(
+                    f"another process is writing {unfinished.with_suffix('')}: stop it before you overwrite"
+                ) from None
+        for file in [*folder.glob(SHARD_PATTERN), folder / MANIFEST]:
+            file.unlink(missing_ok=True)
 
 
 def _first_difference(stored: Any, wanted: Any, place: str = "") -> str | None:

@@ -1,0 +1,24 @@
+"""Which renderer the name `auto` stands for."""
+
+from collections.abc import Collection
+
+import jax
+
+AUTO = "auto"
+FASTEST_ON_HOST, DIFFERENTIABLE = "raster", "jax"
+
+
+def choose(options: Collection[str] = (), *, on_host: bool = False) -> str:
+    """Both candidates are exact and draw every channel, so the device decides, unless only one takes the options.
+
+    On an accelerator, a host renderer would stop the device at every step, and send every image over the bus.
+    """
+    if "softness" in options:
+        return DIFFERENTIABLE
+    return FASTEST_ON_HOST if on_host or "threads" in options or platform() == "cpu" else DIFFERENTIABLE
+
+
+def platform() -> str:
+    """That of the device on which JAX would now compute."""
+    chosen = jax.default_device.value
+    return str(chosen.platform if isinstance(chosen, jax.Device) else jax.devices(chosen)[0].platform)
