@@ -1,6 +1,8 @@
-"""Batches: across the boundary to the host, and back into lists."""
+"""Batches of any shape and size: mapped over cores and devices, sent to the host, and turned into lists."""
 
 from ._host import host_function
+from ._pairwise import pairwise
 from ._stacking import stack, unstack
+from ._vmap import vmap
 
-__all__ = ["host_function", "stack", "unstack"]
+__all__ = ["host_function", "pairwise", "stack", "unstack", "vmap"]

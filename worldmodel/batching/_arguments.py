@@ -6,12 +6,14 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.extend.core import get_opaque_trace_state
 from jax.tree_util import PyTreeDef
 
 
+@jax.tree_util.register_static
 @dataclass(frozen=True)
 class Constants:
-    """All of some arguments but their arrays."""
+    """All of some values but their arrays. Being a pytree with no leaves, it can be returned from `jit`."""
 
     tree: PyTreeDef
     leaves: tuple["Constant | None", ...]
@@ -26,13 +28,28 @@ class Constants:
 def split_arguments(args: Sequence[Any]) -> tuple[Constants, list[Any]]:
     if not isinstance(args, tuple | list):
         raise TypeError(f"args must be a tuple, as in args=(params,), not {type(args).__name__}")
-    leaves, tree = jax.tree.flatten(tuple(args))
+    return split(tuple(args))
+
+
+def split(values: Any) -> tuple[Constants, list[Any]]:
+    leaves, tree = jax.tree.flatten(values)
     constants = tuple(None if is_array(leaf) else Constant(leaf) for leaf in leaves)
     return Constants(tree, constants), [leaf for leaf in leaves if is_array(leaf)]
 
 
 def is_array(value: Any) -> bool:
     return isinstance(value, jax.Array | np.ndarray | np.generic)
+
+
+def is_key(array: Any) -> bool:
+    return jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key)
+
+
+def is_tracing() -> bool:
+    """Whether the caller is under `jit`, `vmap`, `grad` or another transformation."""
+    here = get_opaque_trace_state()
+    with jax.core.eval_context():
+        return here != get_opaque_trace_state()
 
 
 @dataclass(frozen=True, eq=False)

@@ -21,7 +21,7 @@ from jax.experimental.buffer_callback import buffer_callback
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from ._host_errors import keep_error
+from ._host_errors import deferred, keep_error
 
 Arrays = Sequence[np.ndarray]
 
@@ -89,11 +89,16 @@ def _refuse_derivative(*_: Any, call: Call, batch: tuple[int, ...]) -> NoReturn:
 
 
 def _lower(context: Any, *operands: Any, call: Call, batch: tuple[int, ...]) -> Any:
+    errors = deferred.get()
+
     def run(arrays: Arrays, out: Arrays | None) -> Arrays:
         try:
             return call.run(batch, arrays, out)
         except Exception as error:
-            raise keep_error(error) from error
+            if errors is None:
+                raise keep_error(error) from error
+            errors.append(error)
+            return [np.zeros(batch + result.shape, result.dtype) for result in call.results]
 
     def fill(_: Any, out: Sequence[Any], *buffers: Any) -> None:
         arrays = [np.asarray(buffer) for buffer in buffers]

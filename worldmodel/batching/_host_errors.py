@@ -9,6 +9,7 @@ import re
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 
 # Errors under a user's own `jit` are never claimed, so only the latest few are held.
 MOST_KEPT = 64
@@ -16,6 +17,9 @@ MOST_KEPT = 64
 _kept: dict[int, Exception] = {}
 _tickets = itertools.count(1)
 _lock = threading.Lock()
+
+# Read while a program is compiled: where its host functions leave their exceptions, if they must not raise.
+deferred: ContextVar[list[Exception] | None] = ContextVar("deferred", default=None)
 
 
 def keep_error(error: Exception) -> RuntimeError:
@@ -39,3 +43,19 @@ def original_errors() -> Iterator[None]:
         if original is None:
             raise
         raise original from original.__cause__
+
+
+@contextmanager
+def deferred_errors(errors: list[Exception]) -> Iterator[None]:
+    """Let programs compiled in here run to their end, and only then raise what a host function raised.
+
+    A device that stopped early would leave the others waiting at a collective, until XLA ended the process.
+    """
+    token = deferred.set(errors)
+    try:
+        yield
+        if errors:
+            raise errors[0]
+    finally:
+        errors.clear()
+        deferred.reset(token)
