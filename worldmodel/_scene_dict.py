@@ -40,10 +40,17 @@ def scene_dict(scene: Scene) -> dict[str, dict[str, Any]]:
     return bodies
 
 
+def existing_bodies(bodies: Mapping[str, dict[str, Any]]) -> dict[str, dict[str, Any]]:
+    """One episode's dict, without the bodies that are never present."""
+    return {name: body for name, body in bodies.items() if body["present"].any()}
+
+
 def scene_fields(
     bodies: Mapping[str, Mapping[str, Any]], names: Sequence[str], t: ArrayLike | None
 ) -> dict[str, Any]:
     """The array fields of the `Scene` in row `t` of a dict that `scene_dict` made."""
+    if bodies and set(bodies) < set(names):
+        bodies = _with_absent_bodies(bodies, names)
     if set(bodies) != set(names):
         raise ValueError(
             f"expected an episode's 'scene' dict with the bodies {list(names)}, not {list(bodies)}"
@@ -66,3 +73,14 @@ def scene_fields(
     return values | {
         key: row(names[0], key, 1) if key in bodies[names[0]] else jnp.zeros(0) for key in JOINTS
     }
+
+
+def _with_absent_bodies(
+    bodies: Mapping[str, Mapping[str, Any]], names: Sequence[str]
+) -> Mapping[str, Mapping[str, Any]]:
+    """Undo `existing_bodies`, if `touched` shows that the dict came from a world of this size."""
+    some = next(iter(bodies.values()))
+    if np.shape(some["touched"])[-1] != len(names):
+        return bodies
+    absent = {**some, "present": False, "touched": np.zeros(len(names), bool), "touched_floor": False}
+    return {name: bodies.get(name, absent) for name in names}

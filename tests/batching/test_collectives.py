@@ -1,5 +1,9 @@
 """A named axis spans the whole batch, and padding never counts."""
 
+import subprocess
+import sys
+from pathlib import Path
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -68,3 +72,10 @@ def test_a_host_error_on_one_device_does_not_leave_the_other_waiting():
     with pytest.raises(KeyError, match="not four"):
         total(np.arange(5, dtype="f4"))
     np.testing.assert_array_equal(total(np.ones(5, "f4")), 5)
+
+
+def test_results_are_the_same_on_up_to_eight_devices():
+    script = Path(__file__).with_name("on_devices.py")
+    done = subprocess.run([sys.executable, script], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert len(done.stdout.splitlines()) == 8

@@ -2,7 +2,7 @@
 
 import functools
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -12,10 +12,12 @@ from jaxtyping import Array
 from numpyro import handlers
 
 from .._scene import Scene
-from .._scene_dict import scene_dict
+from .._scene_dict import existing_bodies, scene_dict
 from .._sites import Sites
-from ..batching._arguments import Constant, Constants, is_array, split_arguments
+from ..batching import vmap
+from ..batching._arguments import Constant, Constants, check_args, is_array, split_arguments
 from ..batching._chunks import ChunkedMap
+from ..batching._ragged import run_ragged
 from .rollouts import Scenes, first_scene
 
 RESERVED = ("scene", "diverged")
@@ -25,7 +27,12 @@ RUNAWAY_SPEED = 1000.0
 
 
 def simulate(
-    episode: Callable[..., Any], keys: Array, args: Sequence[Any] = (), *, chunk: int | None = None
+    episode: Callable[..., Any],
+    keys: Array,
+    args: Sequence[Any] = (),
+    *,
+    in_axes: Any = None,
+    chunk: int | None = None,
 ) -> dict[str, Any]:
     """Run `episode(*args)` once for each key, on every core or device.
 
@@ -34,6 +41,8 @@ def simulate(
         keys: PRNG keys, such as `jax.random.split(jax.random.key(0), 1024)`.
         args: Passed to every episode. Arrays are traced, so new weights compile nothing. Anything else,
             Python numbers included, is a constant of the compiled program.
+        in_axes: For each of `args`, the axis along which it has one value for each key, or `None` if all
+            episodes share it. `(0, None)` gives each episode its own row of the first argument.
         chunk: How many episodes run as one batch. By default it is chosen to suit the device and its memory.
 
     Returns:
@@ -41,19 +50,39 @@ def simulate(
         `"diverged"`, which flags an episode with a NaN or a runaway body.
     """
     keys = _checked_keys(keys)
-    run, arrays = batched_episode(episode, args)
-    records = run(keys, arrays, chunk=chunk)
-    if diverged := int(records["diverged"].sum()):
-        warnings.warn(f"{diverged} of {len(keys)} episodes diverged: see their 'diverged' flag", stacklevel=2)
+    _check_episode(episode, args)
+    records = vmap(_run_with, (None, 0, in_axes), chunk=chunk)(episode, keys, tuple(args))
+    _warn_of(records["diverged"])
     return records
+
+
+def simulate_ragged(
+    episode: Callable[..., Any],
+    keys: Array,
+    items: Iterable[Any],
+    args: Sequence[Any] = (),
+    *,
+    sizes: Sequence[int] | None = None,
+    chunk: int | None = None,
+) -> list[dict[str, Any]]:
+    """Run `episode(item, *args)` for each key and item, where the items differ in shape, as in number of bodies.
+
+    It is to `simulate` as `batching.map_ragged` is to `vmap`. An episode with a parameter named `mask` is given
+    items padded to one of a few `sizes`, and marks the padding as absent with `world.scene(..., present=mask)`.
+
+    Returns:
+        One record for each key, in order, with no padding. Its `"scene"` holds only the bodies that exist.
+    """
+    keys = _checked_keys(keys)
+    _check_episode(episode, args)
+    records = run_ragged(run_episode, episode, items, keys, args, sizes, chunk)
+    _warn_of([record["diverged"] for record in records])
+    return [each | {"scene": existing_bodies(each["scene"])} if "scene" in each else each for each in records]
 
 
 def batched_episode(episode: Callable[..., Any], args: Sequence[Any]) -> tuple[ChunkedMap, list[Any]]:
     """The episode as a map from keys' data to records, and the arrays that all episodes share."""
-    if not callable(episode):
-        raise TypeError(
-            f"episode must be a function, not {type(episode).__name__}: pass it without calling it"
-        )
+    _check_episode(episode, args)
     constants, arrays = split_arguments(args)
     return _program(Constant(episode), constants), arrays
 
@@ -61,6 +90,11 @@ def batched_episode(episode: Callable[..., Any], args: Sequence[Any]) -> tuple[C
 @functools.lru_cache(maxsize=8)
 def _program(episode: Constant, constants: Constants) -> ChunkedMap:
     return ChunkedMap(lambda key, arrays: run_episode(lambda: episode.value(*constants.join(arrays)), key))
+
+
+def _run_with(episode: Callable[..., Any], keys: Array, args: Sequence[Any]) -> dict[str, Any]:
+    """One key's record. Errors in `in_axes` speak of these parameters, so they are named as in `simulate`."""
+    return run_episode(lambda: episode(*args), keys)
 
 
 def run_episode(episode: Callable[[], Any], key: Array) -> dict[str, Any]:
@@ -75,7 +109,7 @@ def _record(sites: dict[str, dict[str, Any]], scenes: Scene | None) -> dict[str,
         if name in sites:
             raise ValueError(f"a site cannot be named {name!r}: the record uses that name itself")
     values = {name: site["value"] for name, site in sites.items() if site["type"] != "param"}
-    diverged = jnp.array(False)
+    values, diverged = jax.tree.map(jnp.asarray, values), jnp.array(False)
     for value in jax.tree.leaves(values):
         diverged |= jnp.isnan(value).any()
     if scenes is not None:
@@ -83,6 +117,21 @@ def _record(sites: dict[str, dict[str, Any]], scenes: Scene | None) -> dict[str,
         diverged |= ~(jnp.abs(scenes.velocity) < RUNAWAY_SPEED).all()
         diverged |= ~(jnp.isfinite(scenes.pose).all() & jnp.isfinite(scenes.angular_velocity).all())
     return values | {"diverged": diverged}
+
+
+def _warn_of(diverged: Any) -> None:
+    if count := np.count_nonzero(diverged):
+        warnings.warn(
+            f"{count} of {len(diverged)} episodes diverged: see their 'diverged' flag", stacklevel=3
+        )
+
+
+def _check_episode(episode: Any, args: Any) -> None:
+    if not callable(episode):
+        raise TypeError(
+            f"episode must be a function, not {type(episode).__name__}: pass it without calling it"
+        )
+    check_args(args)
 
 
 def _checked_keys(keys: Any) -> Array:

@@ -2,7 +2,8 @@
 
 from ._host import host_function
 from ._pairwise import pairwise
+from ._ragged import map_ragged
 from ._stacking import stack, unstack
 from ._vmap import vmap
 
-__all__ = ["host_function", "pairwise", "stack", "unstack", "vmap"]
+__all__ = ["host_function", "map_ragged", "pairwise", "stack", "unstack", "vmap"]

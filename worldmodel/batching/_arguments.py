@@ -25,9 +25,13 @@ class Constants:
         )
 
 
-def split_arguments(args: Sequence[Any]) -> tuple[Constants, list[Any]]:
+def check_args(args: Any) -> None:
     if not isinstance(args, tuple | list):
         raise TypeError(f"args must be a tuple, as in args=(params,), not {type(args).__name__}")
+
+
+def split_arguments(args: Sequence[Any]) -> tuple[Constants, list[Any]]:
+    check_args(args)
     return split(tuple(args))
 
 

@@ -55,54 +55,59 @@ class ChunkedMap:
         memory: int | None = None,
     ) -> Any:
         """The results for all samples, stacked in NumPy arrays."""
-        total = _length(samples)
+        return self.prepared(samples, shared, chunk=chunk, per_core=per_core, memory=memory)(to_data(samples))
+
+    def prepared(
+        self,
+        like: Any,
+        shared: Any,
+        *,
+        chunk: int | None = None,
+        per_core: int = CPU_CHUNK,
+        memory: int | None = None,
+    ) -> Callable[[Any], Any]:
+        """The same for any batch shaped as `like` is, as `to_data` gives it, without planning each anew."""
+        total = _length(like)
         if chunk is None:
-            chunk = self.fitted(samples, shared, self.chunk_size(samples, shared, total, per_core), memory)
-        chunk = checks.count("chunk", chunk)
-        results = jax.tree.map(
-            lambda leaf: np.empty((total, *leaf.shape), leaf.dtype), self.result(samples, shared)
-        )
-        starts, data = range(0, total, chunk), to_data(samples)
-        pieces = (jax.tree.map(itemgetter(slice(start, start + chunk)), data) for start in starts)
-        for start, found in zip(starts, self.stream(samples, pieces, shared, chunk), strict=True):
-            for result, leaf in zip(jax.tree.leaves(results), jax.tree.leaves(found), strict=True):
-                result[start : start + chunk] = leaf
-        return results
+            chunk = self.fitted(like, shared, self.chunk_size(like, shared, total, per_core), memory)
+        size = checks.count("chunk", chunk)
+        starts, result = range(0, total, size), self.result(like, shared)
+        run, workers = self._runner(like, shared, size)
+
+        def run_all(data: Any) -> Any:
+            results = jax.tree.map(lambda leaf: np.empty((total, *leaf.shape), leaf.dtype), result)
+            pieces = (jax.tree.map(itemgetter(slice(start, start + size)), data) for start in starts)
+            for start, found in zip(starts, _in_order(run, pieces, workers), strict=True):
+                for whole, leaf in zip(jax.tree.leaves(results), jax.tree.leaves(found), strict=True):
+                    whole[start : start + size] = leaf
+            return results
+
+        return run_all
 
     def stream(self, like: Any, pieces: Iterable[Any], shared: Any, chunk: int) -> Generator[Any, None, None]:
         """The results for each piece in turn, computed a little ahead.
 
         A piece holds at most `chunk` samples of the same kind as those in `like`, as `to_data` gives them.
         """
+        run, workers = self._runner(like, shared, chunk)
+        yield from _in_order(run, pieces, workers)
+
+    def _runner(self, like: Any, shared: Any, chunk: int) -> tuple[Callable[[Any], Any], int]:
+        """A function of one piece, and how many threads should call it."""
         devices = default_devices()[:chunk]
         mesh, padded = spread(chunk, devices)
         program = self.compiled(like, shared, padded, mesh)
-        everywhere = NamedSharding(mesh, jax.P())
-        shared = jax.tree.map(
-            lambda leaf: leaf if _is_small(leaf) else jax.device_put(leaf, everywhere), shared
-        )
+        shared = jax.device_put(shared, NamedSharding(mesh, jax.P()))
         x64 = jax.enable_x64.value  # a thread does not inherit it
 
         def run(piece: Any) -> Any:
-            size = _length(piece)
-            # Padding repeats a real sample, so it cannot fail where the batch would not.
-            rows = np.minimum(np.arange(padded), size - 1)
+            if (size := _length(piece)) < padded:
+                # Padding repeats a real sample, so it cannot fail where the batch would not.
+                piece = jax.tree.map(itemgetter(np.minimum(np.arange(padded), size - 1)), piece)
             with original_errors(), jax.enable_x64(x64):
-                found = program(jax.tree.map(itemgetter(rows), piece), shared)
-                return jax.tree.map(lambda leaf: np.asarray(leaf)[:size], found)
+                return jax.tree.map(lambda leaf: np.asarray(leaf)[:size], program(piece, shared))
 
-        workers = _workers(devices)
-        pool = _pool(workers, os.getpid())
-        pending: deque[Future[Any]] = deque()
-        try:
-            for piece in pieces:
-                pending.append(pool.submit(run, piece))
-                if len(pending) > 2 * workers:
-                    yield pending.popleft().result()
-            while pending:
-                yield pending.popleft().result()
-        finally:
-            wait([future for future in pending if not future.cancel()])
+        return run, _workers(devices)
 
     def result(self, samples: Any, shared: Any) -> Any:
         """The shapes and dtypes of one sample's result."""
@@ -207,6 +212,20 @@ def signature(samples: Any, shared: Any) -> Hashable:
     return row_tree, common_tree, types, jax.enable_x64.value
 
 
+def _in_order(run: Callable[[Any], Any], pieces: Iterable[Any], workers: int) -> Generator[Any, None, None]:
+    pool = _pool(workers, os.getpid())
+    pending: deque[Future[Any]] = deque()
+    try:
+        for piece in pieces:
+            pending.append(pool.submit(run, piece))
+            if len(pending) > 2 * workers:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+    finally:
+        wait([future for future in pending if not future.cancel()])
+
+
 @functools.cache
 def _pool(workers: int, process: int) -> ThreadPoolExecutor:
     """Threads last from call to call, but do not survive a fork."""
@@ -218,11 +237,6 @@ def _compiler_options(mesh: Mesh) -> dict[str, Any]:
     if mesh.devices.flat[0].platform == "cpu" and jax.__version_info__ < (0, 12):
         return {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"}
     return {}
-
-
-def _is_small(leaf: Any) -> bool:
-    """Passing it with every chunk costs less than one `device_put`."""
-    return not isinstance(leaf, jax.Array) and getattr(leaf, "nbytes", 0) < 2**16
 
 
 def _length(samples: Any) -> int:

@@ -16,7 +16,7 @@ MOST_KEPT = 64
 
 _kept: dict[int, Exception] = {}
 _tickets = itertools.count(1)
-_lock = threading.Lock()
+_lock, _one_at_a_time = threading.Lock(), threading.RLock()
 
 # Read while a program is compiled: where its host functions leave their exceptions, if they must not raise.
 deferred: ContextVar[list[Exception] | None] = ContextVar("deferred", default=None)
@@ -51,11 +51,12 @@ def deferred_errors(errors: list[Exception]) -> Iterator[None]:
 
     A device that stopped early would leave the others waiting at a collective, until XLA ended the process.
     """
-    token = deferred.set(errors)
-    try:
-        yield
-        if errors:
-            raise errors[0]
-    finally:
-        errors.clear()
-        deferred.reset(token)
+    with _one_at_a_time:
+        token = deferred.set(errors)
+        try:
+            yield
+            if errors:
+                raise errors[0]
+        finally:
+            errors.clear()
+            deferred.reset(token)

@@ -60,7 +60,7 @@ class Sample:
     def __call__(self, rows: Sequence[Any], shared: Sequence[Any]) -> Result:
         sources = iter(shared), iter(rows)
         fn, args, kwargs = self.constants.join([next(sources[mapped]) for mapped in self.mapped])
-        returned = _numbers_as_arrays(fn(*args, **kwargs))
+        returned = numbers_as_arrays(fn(*args, **kwargs))
         constants, arrays = split(returned)
         axes = leaf_axes("out_axes", self.out_axes.join([]), returned, "result", stacked=False)
         keys = tuple(array.dtype if is_key(array) else None for array in arrays)
@@ -106,7 +106,7 @@ def move_axis(array: Any, source: int, destination: int) -> Any:
     return array if source == destination else array.transpose(order)
 
 
-def _numbers_as_arrays(result: Any) -> Any:
+def numbers_as_arrays(result: Any) -> Any:
     """A Python number is a result like any other, unless it is a class's field, such as a dropout rate."""
     return jax.tree.map(
         lambda node: jnp.asarray(node) if type(node) in (int, float, complex) else node,
