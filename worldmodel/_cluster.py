@@ -54,7 +54,9 @@ def task_runner(scheduler: str | None, workers: int | None) -> Iterator[Run]:
         except (OSError, ValueError) as error:
             raise ConnectionError(f"no Dask scheduler answers at {scheduler}: {error}") from None
         stack.callback(client.close)
-        if workers is None and not client.nthreads():
+        if workers is not None:
+            client.register_worker_callbacks(partial(_take_share_of_cores, workers))
+        elif not client.nthreads():
             print(f"Waiting for workers to join {scheduler}.", file=sys.stderr)
         yield partial(_run_on, client, uuid.uuid4().hex)
 
@@ -64,13 +66,6 @@ def _local_cluster(workers: int) -> Iterator[Any]:
     """Whoever reaches a Dask port can run code through it, so all of them are on the loopback interface."""
     import dask.config
     import distributed
-
-    class ShareCores(distributed.WorkerPlugin):
-        def setup(self, worker: Any) -> None:
-            if hasattr(os, "sched_setaffinity"):
-                cores = sorted(os.sched_getaffinity(0))
-                share = max(1, len(cores) // workers)
-                os.sched_setaffinity(0, [cores[(worker.name * share + i) % len(cores)] for i in range(share)])
 
     settings = {
         "distributed.worker.daemon": False,  # so that a renderer can start processes
@@ -89,12 +84,19 @@ def _local_cluster(workers: int) -> Iterator[Any]:
             dashboard_address=None,
             memory_limit=0,
             silence_logs=logging.CRITICAL,
-            plugins=[ShareCores()],
             # Otherwise the first worker takes most of a GPU's memory.
             env={"XLA_PYTHON_CLIENT_PREALLOCATE": os.environ.get("XLA_PYTHON_CLIENT_PREALLOCATE", "false")},
         ) as cluster,
     ):
         yield cluster
+
+
+def _take_share_of_cores(workers: int, dask_worker: Any) -> None:
+    """A process starts threads for every core that it may use, so each worker keeps to its own."""
+    if hasattr(os, "sched_setaffinity"):
+        cores = sorted(os.sched_getaffinity(0))
+        share = max(1, len(cores) // workers)
+        os.sched_setaffinity(0, [cores[(dask_worker.name * share + i) % len(cores)] for i in range(share)])
 
 
 def _run_on(

@@ -1,5 +1,8 @@
 import fcntl
 import json
+import pickle
+import shutil
+import zlib
 from pathlib import Path
 
 import h5py
@@ -9,15 +12,15 @@ import pytest
 from PIL import Image
 
 import worldmodel as wm
-from worldmodel import _datasets
 from worldmodel._config import load_config
+from worldmodel._datasets import simulation
 
 SMALL = ("simulate", "small.yaml", "--episodes", 20, "--out", "out")
 
 
 @pytest.fixture(autouse=True)
 def _small_shards(monkeypatch):
-    monkeypatch.setattr(_datasets, "SHARD_SIZE", 8)
+    monkeypatch.setattr(simulation, "SHARD_SIZE", 8)
 
 
 def contents():
@@ -35,7 +38,7 @@ def test_the_store_gives_back_the_dicts_of_simulate(run):
         np.testing.assert_array_equal(found, value, strict=True)
     assert sorted(contents()) == [f"episodes-00000{i}.h5" for i in range(3)] + ["manifest.json"]
     manifest = stored.manifest
-    assert (manifest["format_version"], manifest["seed"], manifest["chunk_size"]) == (1, 3, 8)
+    assert (manifest["format_version"], manifest["seed"], manifest["chunk_size"]) == (2, 3, 8)
     assert manifest["config"]["parameters"] == {"steps": 2, "spread": 1.0}
     assert manifest["versions"]["jax"] == jax.__version__
 
@@ -82,7 +85,11 @@ def test_a_second_writer_of_a_shard_is_refused(run):
     with Path("out/episodes-000001.h5.partial").open("w") as other:
         fcntl.flock(other, fcntl.LOCK_EX)
         assert "another process is writing out/episodes-000001.h5" in run(*SMALL).err
-    assert "Wrote 12 episodes" in run(*SMALL).out
+        finished = contents()
+        assert {"episodes-000000.h5", "episodes-000002.h5"} < finished.keys()
+        assert "stop it before you overwrite" in run(*SMALL, "--overwrite").err
+        assert contents() == finished
+    assert "Wrote 8 episodes" in run(*SMALL).out
 
 
 def test_damage_and_newer_formats_are_named(run):
@@ -96,9 +103,86 @@ def test_damage_and_newer_formats_are_named(run):
     for index, message in ((0, "000000.h5 is damaged"), (9, "000001.h5 is damaged"), (16, "link")):
         with pytest.raises(ValueError, match=message):
             stored[index]
-    Path("out/manifest.json").write_text(json.dumps(stored.manifest | {"format_version": 2}))
-    with pytest.raises(ValueError, match=r"format version 2.*upgrade"):
+    Path("out/manifest.json").write_text(json.dumps(stored.manifest | {"format_version": 3}))
+    with pytest.raises(ValueError, match=r"format version 3.*upgrade"):
         wm.store.open("out")
+
+
+def test_damaged_shards_are_written_again(run):
+    run(*SMALL)
+    whole = contents()
+    first, second, third = sorted(Path("out").glob("*.h5"))
+    poses = wm.store.open("out")[9]["poses"].tobytes()
+    first.write_bytes(whole[first.name][:1000])
+    second.write_bytes(whole[second.name].replace(poses, bytes([poses[0] ^ 1]) + poses[1:]))
+    third.write_bytes(whole[first.name])
+
+    quick = run(*SMALL, "--no-verify")
+    assert "000000.h5 is damaged (it is truncated, at 1,000 bytes), so it is written again" in quick.err
+    assert "000002.h5 is damaged (it starts at episode 0, not 16)" in quick.err
+    assert "Wrote 12 episodes" in quick.out
+    assert "/poses of episode 9 does not match its checksum" in run(*SMALL).err
+    assert contents() == whole
+
+
+def test_an_array_of_jobs_writes_what_one_job_would(run):
+    run(*SMALL)
+    whole = contents()
+    shutil.rmtree("out")
+    assert "2 of the 3 shards are still to come" in run(*SMALL, "--shard", "1/2").out
+    assert sorted(contents()) == ["episodes-000001.h5", "manifest.json"]
+    assert "more jobs than shards" in run(*SMALL, "--shard", "3/4").out
+    assert "Wrote 12 episodes" in run(*SMALL, "--shard", "0/2").out
+    assert contents() == whole
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ("--shard 4/4", "I from 0 to N - 1"),
+        ("--shard 1", "takes I/N"),
+        ("--shard 0/2 --overwrite", "remove the others' shards"),
+        ("--shard-size 0", "--shard-size must be"),
+        ("--workers 0", "--workers must be"),
+        ("--workers 2 --scheduler tcp://127.0.0.1:1", "not both"),
+    ],
+)
+def test_bad_options_are_refused_before_any_work(run, options, message):
+    result = run(*SMALL, *options.split())
+    assert (result.status, message in result.err, Path("out").exists()) == (2, True, False)
+
+
+def test_batches_serve_a_training_loop(run):
+    run(*SMALL)
+    whole = wm.stack(wm.store.open("out"))
+    poses = pickle.loads(pickle.dumps(wm.store.open("out", keys=["poses"])))  # as a data loader would
+    assert list(poses[0]) == ["poses"]
+    np.testing.assert_array_equal(poses.batch([19, 3, 3, -12])["poses"], whole["poses"][[19, 3, 3, 8]])
+    jax.tree.map(np.testing.assert_array_equal, next(wm.store.open("out").batches(20)), whole)
+
+    def order(seed):
+        batches = [batch["poses"] for batch in poses.batches(6, seed=seed)]
+        assert [len(batch) for batch in batches] == [6, 6, 6, 2]
+        return [whole["poses"].tolist().index(row) for row in np.concatenate(batches).tolist()]
+
+    assert order(1) == order(1) != order(2)
+    assert sorted(order(1)) == order(None) == list(range(20))
+    with pytest.raises(ValueError, match=r"no 'pose'\. Did you mean 'poses'"):
+        wm.store.open("out", keys=["pose"])[0]
+
+    with h5py.File("out/episodes-000001.h5") as file:  # a shard is plain HDF5, checked as the manual says
+        np.testing.assert_array_equal(file["poses"], whole["poses"][8:16])
+        assert zlib.crc32(whole["poses"][9], 9) in file["%checksums"][1]
+
+
+def test_format_version_1_can_still_be_read(tmp_path):
+    sizes = {"episodes": 3, "shard_size": 8, "chunk_size": 4, "seed": 0}
+    manifest = {"format_version": 1, **sizes, "config": {}, "files": {}, "versions": {}}
+    (tmp_path / "manifest.json").write_text(json.dumps(manifest))
+    with h5py.File(tmp_path / "episodes-000000.h5", "w") as file:
+        file.attrs.update(format_version=1, first_episode=0)
+        file.create_dataset("diverged", data=[False, True, False], fletcher32=True)
+    assert list(wm.store.open(tmp_path)) == [{"diverged": flag} for flag in (False, True, False)]
 
 
 def test_show_never_runs_the_configs_code(run, monkeypatch):

@@ -95,12 +95,17 @@ def show(folder: Path, /, *, out: Path | None = None) -> None:
     """Say what a run holds, and draw an animation and a contact sheet of its first episodes.
 
     Args:
-        folder: What `worldmodel simulate` wrote.
+        folder: What `worldmodel simulate` or `worldmodel run` wrote. For an experiment, it gives the metrics.
         out: Where to put the pictures. By default they go in the folder itself.
     """
     from .. import store
     from .._report.pictures import draw_pictures
+    from .._result import METRICS
+    from .runs import show_run
 
+    if (folder / METRICS).is_file():
+        show_run(folder)
+        return
     episodes = store.open(folder)
     manifest, first = episodes.manifest, episodes[0]
     print(

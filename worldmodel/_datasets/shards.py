@@ -3,7 +3,6 @@
 import errno
 import itertools
 import math
-import warnings
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -26,15 +25,6 @@ from ..store._manifest import Manifest, shard_path
 
 MAX_EPISODES = 2**32  # the number of keys that one seed gives
 PACKAGES = ("worldmodel", "jax", "jaxlib", "numpyro", "brax", "mujoco", "numba", "numpy", "trimesh", "h5py")
-
-
-@dataclass(frozen=True)
-class Survey:
-    """What a process finds by tracing the episode: its record's size, and what suits its device."""
-
-    episode_bytes: int
-    chunk_size: int
-    versions: dict[str, str]
 
 
 @dataclass
@@ -66,12 +56,15 @@ class Simulator:
             _hdf5.check_storable(self._like)
             self.close = stack.pop_all().close
 
-    def survey(self) -> Survey:
+    def survey(self) -> tuple[int, dict[str, str]]:
+        """The bytes in a record, and what it is made with."""
         size = sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in jax.tree.leaves(self._like))
-        # For an endless batch, so that the chunk, and with it the rounding, does not depend on the cores.
-        chunk = self._run.chunk_size(self._keys, self._shared, MAX_EPISODES)
-        versions = {name: version(name) for name in PACKAGES} | {"device": jax.devices()[0].device_kind}
-        return Survey(size, chunk, versions)
+        return size, {name: version(name) for name in PACKAGES} | {"device": jax.devices()[0].device_kind}
+
+    def chunk_size(self, most: int) -> int:
+        """As for an endless batch, so that the chunk, and with it the rounding, does not depend on the cores."""
+        preferred = self._run.chunk_size(self._keys, self._shared, MAX_EPISODES)
+        return self._run.fitted(self._keys, self._shared, min(preferred, most))
 
     def write(
         self,
@@ -132,17 +125,6 @@ class Simulator:
             for draft, _ in claimed:
                 draft.close()
         return written
-
-
-def warn_of_changes(folder: Path, manifest: Manifest, survey: Survey) -> None:
-    then = manifest.versions
-    changes = [
-        f"{k} was {then[k]} and is now {now}" for k, now in survey.versions.items() if then.get(k, now) != now
-    ]
-    if changes:
-        warnings.warn(
-            f"since {folder} was begun, {'; '.join(changes)}. New shards may round differently.", stacklevel=2
-        )
 
 
 @contextmanager

@@ -3,21 +3,21 @@
 import math
 import re
 import shutil
-import uuid
 import warnings
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
-from dataclasses import dataclass, field
+from contextlib import closing
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any
 
 from .. import _checks as checks
 from .._cluster import task_runner
-from .._config import LoadedConfig, load_config
+from .._config import load_config
 from ..store import _writing
 from ..store._manifest import FORMAT_VERSION, MANIFEST, Manifest, shard_path
-from .shards import MAX_EPISODES, Simulator, Survey, Written, explained_if_full, warn_of_changes
+from .crew import Crew, Recipe
+from .shards import MAX_EPISODES, Simulator, Written, explained_if_full
 
 SHARD_SIZE = 1024  # episodes, unless they would take more than SHARD_BYTES
 SHARD_BYTES = 2**30
@@ -70,55 +70,20 @@ def simulate_to_folder(
         request["shard_size"] = shard_size
     _writing.check_folder(folder, request, overwrite=overwrite)
 
-    with ExitStack() as stack:
-        run = stack.enter_context(task_runner(scheduler, workers))
-        recipe = Recipe(config, tuple(overrides), loaded.resolved, loaded.files)
+    recipe = Recipe(config, tuple(overrides), loaded.resolved, loaded.files)
+    with task_runner(scheduler, workers) as run:
         here = scheduler is None and workers is None
-        if here:
-            stack.callback(Recipe.release)
-
-        def survey() -> Survey:
-            """On a worker if there are any, since this machine may not have their kind of device."""
-            return recipe.simulator(loaded).survey() if here else next(run(Recipe.survey, [recipe]))[1]
-
-        if overwrite or not (folder / MANIFEST).exists():
-            planned = _plan(request, survey())
-            with explained_if_full(folder):
-                _writing.start(folder, planned, overwrite=overwrite)
-            _writing.check_folder(folder, request, overwrite=False)  # another writer may have been quicker
-        manifest = Manifest.read(folder)
-        _writing.remove_leftovers(folder)
-
-        mine = range(index, manifest.shards, jobs)
-        finished = {shard for shard in mine if shard_path(folder, shard).exists()}
-        damaged = set()
-        for shard, damage in run(partial(_writing.find_damage, folder, manifest, thorough=verify), finished):
-            if damage:
-                warnings.warn(f"{damage}, so it is written again", stacklevel=2)
-                damaged.add(shard)
-
-        shards = [shard for shard in mine if shard not in finished or shard in damaged]
-        total = sum(len(manifest.episodes_in(shard)) for shard in shards)
-        if shards:
-            found = survey()
-            warn_of_changes(folder, manifest, found)
-            _warn_if_tight(folder, total * found.episode_bytes)
-
-        def write(shards: list[int]) -> Written:
-            if here:
-                return recipe.simulator().write(
-                    folder, manifest, shards, damaged, lambda n: progress(n, total)
-                )
-            written = Written()
-            for _, part in run(partial(recipe.write, folder, manifest, damaged), shards):
-                written += part
-                progress(part.simulated, total)
-            return written
-
-        written = write(shards) if shards else Written()
-        if written.busy:  # their writers have had time to finish, or to die
-            busy, written.busy = written.busy, []
-            written += write(busy)
+        with closing(Crew(run, recipe, loaded if here else None)) as crew:
+            if overwrite or not (folder / MANIFEST).exists():
+                planned = _plan(crew, request)
+                with explained_if_full(folder):
+                    _writing.start(folder, planned, overwrite=overwrite)
+                _writing.check_folder(
+                    folder, request, overwrite=False
+                )  # another writer may have been quicker
+            manifest = Manifest.read(folder)
+            mine = range(index, manifest.shards, jobs)
+            written = _complete(crew, folder, manifest, mine, verify, progress)
     if written.busy:
         raise FileExistsError(
             f"another process is writing {shard_path(folder, min(written.busy))}. This one has written "
@@ -129,41 +94,45 @@ def simulate_to_folder(
     return Outcome(share, written.simulated, written.diverged, manifest.shards, missing)
 
 
-@dataclass(frozen=True)
-class Recipe:
-    """All that a worker needs to build the episode, which it then keeps compiled from one shard to the next."""
+def _plan(crew: Crew, request: dict[str, Any]) -> Manifest:
+    episode_bytes, versions = crew.ask(Simulator.survey)
+    fits = 2 ** int(math.log2(max(1, SHARD_BYTES / episode_bytes)))
+    shard_size = request.get("shard_size", min(SHARD_SIZE, fits))
+    _check_shard_count(request["episodes"], shard_size)
+    most = min(shard_size, 2 ** math.ceil(math.log2(request["episodes"])))
+    chunk_size = crew.ask(partial(Simulator.chunk_size, most=most))
+    return Manifest(**request | {"shard_size": shard_size}, chunk_size=chunk_size, versions=versions)
 
-    config: str
-    overrides: tuple[str, ...]
-    resolved: dict[str, Any]
-    files: dict[str, str]
-    token: str = field(default_factory=lambda: uuid.uuid4().hex)
 
-    _held: ClassVar[dict[str, Simulator]] = {}  # one at most
+def _complete(
+    crew: Crew,
+    folder: Path,
+    manifest: Manifest,
+    mine: range,
+    verify: bool,
+    progress: Callable[[int, int], None],
+) -> Written:
+    _writing.remove_leftovers(folder)
+    finished = {shard for shard in mine if shard_path(folder, shard).exists()}
+    damaged = set()
+    for shard, damage in crew.run(partial(_writing.find_damage, folder, manifest, thorough=verify), finished):
+        if damage:
+            warnings.warn(f"{damage}, so it is written again", stacklevel=2)
+            damaged.add(shard)
+    shards = [shard for shard in mine if shard not in finished or shard in damaged]
+    if not shards:
+        return Written()
 
-    def simulator(self, loaded: LoadedConfig | None = None) -> Simulator:
-        if self.token not in self._held:
-            self.release()
-            loaded = loaded or load_config(self.config, self.overrides)
-            edited = [file for file, digest in loaded.files.items() if self.files.get(file, digest) != digest]
-            if edited or loaded.resolved != self.resolved:
-                raise ValueError(
-                    f"a worker finds {edited[0] if edited else self.config} different from what this command "
-                    "read. Was it edited meanwhile, or is worldmodel installed elsewhere on that machine?"
-                )
-            self._held[self.token] = Simulator(loaded)
-        return self._held[self.token]
-
-    def survey(self) -> Survey:
-        return self.simulator().survey()
-
-    def write(self, folder: Path, manifest: Manifest, damaged: set[int], shard: int) -> Written:
-        return self.simulator().write(folder, manifest, [shard], damaged)
-
-    @classmethod
-    def release(cls) -> None:
-        while cls._held:
-            cls._held.popitem()[1].close()
+    total = sum(len(manifest.episodes_in(shard)) for shard in shards)
+    episode_bytes, versions = crew.ask(Simulator.survey)
+    _warn_of_changes(folder, manifest.versions, versions)
+    _warn_if_tight(folder, total * episode_bytes)
+    write = partial(
+        crew.write, folder, manifest, damaged=damaged, progress=lambda count: progress(count, total)
+    )
+    first = write(shards)
+    # The writers of those that were busy have had time to finish, or to die.
+    return replace(first, busy=[]) + write(first.busy) if first.busy else first
 
 
 def _check_numbers(episodes: int, seed: int, job: str | None, shard_size: int | None) -> tuple[int, int]:
@@ -190,12 +159,11 @@ def _check_shard_count(episodes: int, shard_size: int) -> None:
         )
 
 
-def _plan(request: dict[str, Any], survey: Survey) -> Manifest:
-    fits = 2 ** int(math.log2(max(1, SHARD_BYTES / survey.episode_bytes)))
-    shard_size = request.get("shard_size", min(SHARD_SIZE, fits))
-    _check_shard_count(request["episodes"], shard_size)
-    chunk_size = min(survey.chunk_size, shard_size, 2 ** math.ceil(math.log2(request["episodes"])))
-    return Manifest(**request | {"shard_size": shard_size}, chunk_size=chunk_size, versions=survey.versions)
+def _warn_of_changes(folder: Path, then: dict[str, str], now: dict[str, str]) -> None:
+    changed = [name for name in now if then.get(name, now[name]) != now[name]]
+    if changed:
+        changes = "; ".join(f"{name} was {then[name]} and is now {now[name]}" for name in changed)
+        warnings.warn(f"new shards of {folder} may round differently: {changes}", stacklevel=2)
 
 
 def _warn_if_tight(folder: Path, needed: int) -> None:

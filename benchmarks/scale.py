@@ -1,0 +1,275 @@
+"""Data sets at scale, on the workload of episode.py. Name the parts to run, or none for all.
+
+growth   peak memory and time at 100,000 episodes against 10,000. It needs 35 GB of disk.
+cores    two cores against one
+dask     two local workers, which must write what one process does
+disk     streaming to disk against `wm.simulate` into memory
+reading  random access, as a training loop does it
+kills    a run that is killed at 20 random moments, against an unbroken one
+devices  each renderer on JAX's default device, which shows whether `auto` chooses well there
+
+Each measurement has a process of its own. Rates leave out compiling, and end when the last shard is on the disk.
+"""
+
+import argparse
+import hashlib
+import json
+import multiprocessing
+import os
+import random
+import resource
+import shutil
+import sys
+import tempfile
+import time
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+from episode import BOXES, DT, RADIUS, STEPS, policy, sample_force, sample_poses
+
+CONFIG = {
+    "episode": f"{Path(__file__).resolve()}:workload",
+    "bodies": {
+        **{f"box {i}": {"shape": "box", "size": size, "mass": 1.0} for i, size in enumerate(BOXES)},
+        "ball": {"shape": "sphere", "radius": RADIUS, "mass": 1.0, "actuated": True},
+    },
+    "world": {"dt": DT},
+    "channels": ["depth"],
+}
+
+
+def workload(world, render):
+    import jax
+    import numpyro
+
+    import worldmodel as wm
+
+    with jax.ensure_compile_time_eval():
+        network, weights = policy()
+
+    def step(scene, t):
+        depth = numpyro.deterministic("depth", render(scene).depth)
+        return world.step(scene, sample_force(network, weights, depth))
+
+    wm.rollout(step, world.scene(sample_poses()), STEPS)
+
+
+def noise():
+    """Records of the workload's size that compile in a moment, so that kills land in the writing too."""
+    import numpyro
+    import numpyro.distributions as dist
+
+    numpyro.sample("depth", dist.Uniform().expand([STEPS, 64, 64]))
+
+
+def to_disk(episodes, cores=None, overrides=(), workers=None):
+    if cores:
+        os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:cores])
+    from worldmodel._datasets.simulation import simulate_to_folder
+
+    chunks, resident = [], []
+
+    def progress(count, total):
+        chunks.append((time.perf_counter(), count))
+        resident.append(int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize())
+
+    begun = time.perf_counter()
+    simulate_to_folder(
+        "config.yaml",
+        overrides,
+        Path("out"),
+        episodes=episodes,
+        overwrite=True,
+        workers=workers,
+        progress=progress,
+    )
+    ended = time.perf_counter()
+    # The clock starts with the first chunks to finish, which are one for each core and came together.
+    warm = workers or len(os.sched_getaffinity(0))
+    rate = sum(count for _, count in chunks[warm:]) / (ended - chunks[warm - 1][0])
+    return {
+        "rate": rate,
+        "first shard": digest(Path("out/episodes-000000.h5")),
+        "seconds": ended - begun,
+        "peak": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024,
+        "streaming": max(resident),
+        "bytes": sum(path.stat().st_size for path in Path("out").iterdir()) / episodes,
+    }
+
+
+def digest(path):
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").digest()
+
+
+def to_memory(episodes):
+    import jax
+    import numpy as np
+
+    import worldmodel as wm
+    from worldmodel._config import load_config
+
+    keys = jax.vmap(jax.random.fold_in, (None, 0))(jax.random.key(0), np.arange(episodes))
+    stored, seconds = wm.store.open("out"), []
+    with load_config("config.yaml").episode() as episode:
+        for _ in range(3):  # the first compiles
+            start = time.perf_counter()
+            last = jax.tree.map(lambda leaf: leaf[-1].copy(), wm.simulate(episode, keys))
+            seconds.append(time.perf_counter() - start)
+    jax.tree.map(np.testing.assert_array_equal, last, stored[episodes - 1])
+    return episodes / min(seconds)
+
+
+def read_rates():
+    import h5py
+
+    from worldmodel import _hdf5, store
+
+    def rate(count, work, *, cold):
+        for path in Path("out").glob("*.h5") if cold else ():
+            with path.open("rb") as file:
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        start = time.perf_counter()
+        work()
+        return count / (time.perf_counter() - start)
+
+    def drain(keys):
+        return lambda: sum(len(batch["depth"]) for batch in store.open("out", keys).batches(64, seed=0))
+
+    def with_h5py():
+        with h5py.File("out/episodes-000000.h5") as file:
+            for row in random.Random(0).sample(range(1024), 100):
+                _hdf5.read(file, lambda dataset, row=row: dataset[row])
+
+    total = len(store.open("out"))
+    return {
+        "whole records, from the disk": rate(total, drain(None), cold=True),
+        "whole records, from the page cache": rate(total, drain(None), cold=False),
+        "depth and action, from the page cache": rate(total, drain(["depth", "action"]), cold=False),
+        "whole records with h5py, unchecked": rate(100, with_h5py, cold=False),
+    }
+
+
+def apart(function, *arguments):
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()
+
+
+def growth():
+    small, large = (apart(to_disk, episodes) for episodes in (10_000, 100_000))
+    print(f"{'':28}{'10,000':>10}{'100,000':>10}{'ratio':>8}")
+    for name, one, other in (
+        ("peak memory, MB", small["peak"] / 1e6, large["peak"] / 1e6),
+        ("  while streaming", small["streaming"] / 1e6, large["streaming"] / 1e6),
+        ("seconds", small["seconds"], large["seconds"]),
+        ("  without compiling", 10_000 / small["rate"], 100_000 / large["rate"]),
+    ):
+        print(f"{name:28}{one:10.1f}{other:10.1f}{other / one:8.2f}")
+    print(f"{large['rate']:.0f} episodes a second, of {large['bytes']:,.0f} bytes each")
+
+
+def cores():
+    one, two = (apart(to_disk, 4096 * count, count) for count in (1, 2))
+    assert one["first shard"] == two["first shard"]
+    print(
+        f"one core {one['rate']:.0f} episodes a second, two {two['rate']:.0f}: {two['rate'] / one['rate']:.2f}×"
+    )
+
+
+def dask():
+    alone, shared = apart(to_disk, 1024), apart(to_disk, 8192, None, (), 2)
+    assert alone["first shard"] == shared["first shard"]
+    print(f"two Dask workers {shared['rate']:.0f} episodes a second, and the same bytes as one process")
+
+
+def disk():
+    written = apart(to_disk, 8192)["rate"]
+    kept = apart(to_memory, 4096)
+    print(f"to disk {written:.0f} episodes a second, to memory {kept:.0f}: {written / kept:.0%}")
+
+
+def reading():
+    if not Path("out").exists():
+        apart(to_disk, 4096)
+    for name, rate in apart(read_rates).items():
+        print(f"{name:40}{rate:8.0f} episodes a second")
+
+
+def command(out):
+    from worldmodel._cli import main
+
+    sys.stdout = Path(os.devnull).open("w")  # noqa: SIM115
+    sys.exit(main(["simulate", "noise.yaml", "--episodes", "4000", "--shard-size", "32", "--out", out]))
+
+
+def kills(count=20):
+    """One kill in four is timed from the start of the process, and the others from its first new shard."""
+    Path("noise.yaml").write_text(json.dumps({"episode": CONFIG["episode"].replace(":workload", ":noise")}))
+    context, moments = multiprocessing.get_context("forkserver"), random.Random()
+    context.set_forkserver_preload(["worldmodel._datasets.simulation"])
+
+    def digests(folder):
+        return {path.name: digest(path) for path in Path(folder).iterdir()}
+
+    def shards():
+        return len(list(Path("broken").glob("*.h5")))
+
+    def run(out, until=lambda: False):
+        process = context.Process(target=command, args=(out,))
+        process.start()
+        while process.is_alive() and not until():
+            time.sleep(0.002)
+        return process
+
+    assert run("whole").exitcode == 0
+    reached = []
+    for kill in range(count):
+        early, before = kill % 4 == 0, shards()
+        process = run("broken", lambda early=early, before=before: early or shards() > before)
+        time.sleep(moments.uniform(0, 0.5 if early else 0.1))
+        process.kill()
+        process.join()
+        assert process.exitcode == -9, "the run ended before it could be killed"
+        reached.append(shards())
+    assert run("broken").exitcode == 0
+    assert digests("broken") == digests("whole")
+    print(
+        f"killed {count} times, with {reached} of {shards()} shards finished: the same bytes as an unbroken run"
+    )
+
+
+def describe_device():
+    import jax
+
+    from worldmodel._render.choice import choose
+
+    return f"{jax.device_count()} × {jax.devices()[0].device_kind}, where auto chooses {choose()}"
+
+
+def devices():
+    device = apart(describe_device)
+    print(device)
+    for name in ("raster", "jax"):
+        episodes = 2048 if "× cpu" in device else 32_768
+        print(
+            f"{name:8}{apart(to_disk, episodes, None, [f'renderer={name}'])['rate']:8.0f} episodes a second"
+        )
+
+
+if __name__ == "__main__":
+    parts = {part.__name__: part for part in (cores, dask, disk, reading, kills, devices, growth)}
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("parts", nargs="*", metavar="PART")
+    parser.add_argument("--scratch", help="a folder on the disk to measure; by default the temporary one")
+    options = parser.parse_args()
+    if unknown := set(options.parts) - set(parts):
+        parser.error(f"there is no part {unknown.pop()}: choose from {', '.join(parts)}")
+    scratch = Path(tempfile.mkdtemp(dir=options.scratch)).resolve()
+    try:
+        os.chdir(scratch)
+        Path("config.yaml").write_text(json.dumps(CONFIG))
+        for part in options.parts or parts:
+            parts[part]()
+            sys.stdout.flush()
+    finally:
+        shutil.rmtree(scratch)
