@@ -62,9 +62,13 @@ def noise():
     numpyro.sample("depth", dist.Uniform().expand([STEPS, 64, 64]))
 
 
+def use_cores(count):
+    os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:count])
+
+
 def to_disk(episodes, cores=None, overrides=(), workers=None):
-    if cores:
-        os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:cores])
+    use_cores(cores)
+    from worldmodel import store
     from worldmodel._datasets.simulation import simulate_to_folder
 
     chunks, resident = [], []
@@ -84,11 +88,12 @@ def to_disk(episodes, cores=None, overrides=(), workers=None):
         progress=progress,
     )
     ended = time.perf_counter()
-    # The clock starts with the first chunks to finish, which are one for each core and came together.
-    warm = workers or len(os.sched_getaffinity(0))
+    # The clock starts once the first chunks are done, which are one for each core and come together.
+    warm = workers or cores or 2
     rate = sum(count for _, count in chunks[warm:]) / (ended - chunks[warm - 1][0])
     return {
         "rate": rate,
+        "actions": store.open("out")[1023]["action"].tolist(),
         "first shard": digest(Path("out/episodes-000000.h5")),
         "seconds": ended - begun,
         "peak": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024,
@@ -99,10 +104,11 @@ def to_disk(episodes, cores=None, overrides=(), workers=None):
 
 def digest(path):
     with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").digest()
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def to_memory(episodes):
+    use_cores(2)
     import jax
     import numpy as np
 
@@ -110,14 +116,13 @@ def to_memory(episodes):
     from worldmodel._config import load_config
 
     keys = jax.vmap(jax.random.fold_in, (None, 0))(jax.random.key(0), np.arange(episodes))
-    stored, seconds = wm.store.open("out"), []
+    seconds = []
     with load_config("config.yaml").episode() as episode:
-        for _ in range(3):  # the first compiles
+        for count in (1024, episodes, episodes):  # the first compiles
             start = time.perf_counter()
-            last = jax.tree.map(lambda leaf: leaf[-1].copy(), wm.simulate(episode, keys))
+            actions = wm.simulate(episode, keys[:count])["action"]
             seconds.append(time.perf_counter() - start)
-    jax.tree.map(np.testing.assert_array_equal, last, stored[episodes - 1])
-    return episodes / min(seconds)
+    return {"rate": episodes / min(seconds[1:]), "actions": actions[1023].tolist()}
 
 
 def read_rates():
@@ -155,8 +160,15 @@ def apart(function, *arguments):
         return pool.submit(function, *arguments).result()
 
 
+def baseline():
+    """10,000 episodes to disk on two cores, which most parts compare with."""
+    if not options.baseline.exists():
+        options.baseline.write_text(json.dumps(apart(to_disk, 10_000, 2)))
+    return json.loads(options.baseline.read_text())
+
+
 def growth():
-    small, large = (apart(to_disk, episodes) for episodes in (10_000, 100_000))
+    small, large = baseline(), apart(to_disk, 100_000, 2)
     print(f"{'':28}{'10,000':>10}{'100,000':>10}{'ratio':>8}")
     for name, one, other in (
         ("peak memory, MB", small["peak"] / 1e6, large["peak"] / 1e6),
@@ -169,7 +181,7 @@ def growth():
 
 
 def cores():
-    one, two = (apart(to_disk, 4096 * count, count) for count in (1, 2))
+    two, one = baseline(), apart(to_disk, 5000, 1)
     assert one["first shard"] == two["first shard"]
     print(
         f"one core {one['rate']:.0f} episodes a second, two {two['rate']:.0f}: {two['rate'] / one['rate']:.2f}×"
@@ -177,14 +189,15 @@ def cores():
 
 
 def dask():
-    alone, shared = apart(to_disk, 1024), apart(to_disk, 8192, None, (), 2)
+    alone, shared = baseline(), apart(to_disk, 8192, 2, (), 2)
     assert alone["first shard"] == shared["first shard"]
     print(f"two Dask workers {shared['rate']:.0f} episodes a second, and the same bytes as one process")
 
 
 def disk():
-    written = apart(to_disk, 8192)["rate"]
-    kept = apart(to_memory, 4096)
+    to_file, in_memory = baseline(), apart(to_memory, 4096)
+    assert to_file["actions"] == in_memory["actions"]
+    written, kept = to_file["rate"], in_memory["rate"]
     print(f"to disk {written:.0f} episodes a second, to memory {kept:.0f}: {written / kept:.0%}")
 
 
@@ -261,10 +274,14 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("parts", nargs="*", metavar="PART")
     parser.add_argument("--scratch", help="a folder on the disk to measure; by default the temporary one")
+    parser.add_argument(
+        "--baseline", type=Path, help="a file that keeps the 10,000-episode run between calls"
+    )
     options = parser.parse_args()
     if unknown := set(options.parts) - set(parts):
         parser.error(f"there is no part {unknown.pop()}: choose from {', '.join(parts)}")
     scratch = Path(tempfile.mkdtemp(dir=options.scratch)).resolve()
+    options.baseline = (options.baseline or scratch / "baseline.json").resolve()
     try:
         os.chdir(scratch)
         Path("config.yaml").write_text(json.dumps(CONFIG))

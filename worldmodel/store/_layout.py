@@ -57,12 +57,13 @@ class Column:
         return cls(dataset.name, offset or 0, shape, dtype, row_bytes)
 
     def read(self, descriptor: int, row: int) -> np.ndarray:
-        array = np.empty(self.shape, self.dtype)
-        rest, offset = array.reshape(-1).view(np.uint8), self.offset + row * self.row_bytes
-        while len(rest):
-            if not (count := os.preadv(descriptor, [rest.data], offset)):
+        array: Any = np.empty(self.shape, self.dtype)
+        offset = self.offset + row * self.row_bytes
+        done = os.preadv(descriptor, [array], offset)
+        while done < self.row_bytes:  # one call gives 2 GB at most
+            if not (count := os.preadv(descriptor, [array.reshape(-1).view(np.uint8)[done:]], offset + done)):
                 raise Mismatch(f"it ends within {self.name}")
-            rest, offset = rest[count:], offset + count
+            done += count
         return array
 
     def write(self, descriptor: int, row: int, rows: np.ndarray) -> None:
@@ -115,9 +116,9 @@ class Layout:
         self.checksums.write(descriptor, row, table)
 
 
-def checksum(array: np.ndarray, episode: int) -> int:
+def checksum(array: Any, episode: int) -> int:
     """Starting from the episode's number also catches sound bytes in the wrong place."""
-    return zlib.crc32(array.data, episode)
+    return zlib.crc32(array, episode)
 
 
 def lay_out(descriptor: int, like: Any, episodes: range) -> Layout:
@@ -158,9 +159,9 @@ def opened(path: Path, episodes: range) -> Iterator[h5py.File]:
 
 def map_arrays(function: Callable[..., Any], tree: Any, *others: Any) -> Any:
     """`jax.tree.map` for records. It spares a data loader's processes from importing JAX."""
-    if isinstance(tree, dict):
-        return {key: map_arrays(function, tree[key], *(other[key] for other in others)) for key in tree}
-    if isinstance(tree, list | tuple):
+    if type(tree) is dict:
+        return {key: map_arrays(function, tree[key], *[other[key] for other in others]) for key in tree}
+    if type(tree) in (list, tuple):
         return type(tree)(map_arrays(function, *items) for items in zip(tree, *others, strict=True))
     return None if tree is None else function(tree, *others)
 

@@ -37,6 +37,8 @@ class Draft:
     def publish(self) -> None:
         """Give the file its name, in a way that outlasts a power cut."""
         os.fsync(self.descriptor)
+        if hasattr(os, "posix_fadvise"):  # the next file can use these pages, instead of pushing others out
+            os.posix_fadvise(self.descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
         if not self._is_in_place():
             raise FileNotFoundError(f"{self._unfinished} was removed while it was being written")
         self._unfinished.replace(self.path)
