@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from ._episode import record as record
     from ._episode import rollout as rollout
     from ._episode import simulate as simulate
+    from ._episode import simulate_ragged as simulate_ragged
     from ._inference import NUTS as NUTS
     from ._inference import SMC as SMC
     from ._inference import SVI as SVI
@@ -73,6 +74,7 @@ _HOMES = {
     "renderer": "_render",
     "rollout": "_episode",
     "simulate": "_episode",
+    "simulate_ragged": "_episode",
     "stack": "batching",
     "unstack": "batching",
 }

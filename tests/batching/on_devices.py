@@ -67,7 +67,7 @@ def conferring(pose):
 def check_collectives():
     every = itertools.product([1, 5, 8, 1001], [1, 2, 8])
     for size, devices in every if FULL else [(1, 8), (5, 8), (8, 2), (1001, 8)]:
-        poses = np.tile(SCENE.pose, (size, 1, 1))
+        poses = np.array([np.asarray(SCENE.pose)] * size)
         poses[:, 0, 1] = np.random.default_rng(size).uniform(-0.3, 0, size)
         found = vmap(conferring, devices=devices, axis_name="i")(poses)
         assert len(found[0].devices()) == min(size, devices)

@@ -8,7 +8,6 @@ import numpyro
 import pytest
 
 import worldmodel as wm
-from worldmodel._episode import simulate_ragged
 
 COUNTS = [3, 20, 1, 4, 3, 11]
 KEYS = jax.random.split(jax.random.key(0), len(COUNTS))
@@ -36,7 +35,7 @@ def episode(masses, mask):
 
 @pytest.fixture(scope="module")
 def records():
-    return simulate_ragged(episode, KEYS, MASSES, sizes=[4, 20])
+    return wm.simulate_ragged(episode, KEYS, MASSES, sizes=[4, 20])
 
 
 def test_a_dict_holds_only_the_bodies_that_exist(records):
@@ -61,7 +60,7 @@ def test_a_body_that_is_never_present_is_left_out_and_restored_as_absent():
     def still(present):
         return world.scene(np.eye(7)[[3, 3, 3]], present=present)
 
-    (record,) = simulate_ragged(still, KEYS[:1], [np.array([True, False, True])])
+    (record,) = wm.simulate_ragged(still, KEYS[:1], [np.array([True, False, True])])
     assert list(record["scene"]) == ["ball 0", "ball 2"]
     assert world.restore(record["scene"]).present.tolist() == [True, False, True]
     with pytest.raises(ValueError, match="with the bodies"):
@@ -70,4 +69,4 @@ def test_a_body_that_is_never_present_is_left_out_and_restored_as_absent():
 
 def test_each_item_needs_a_key():
     with pytest.raises(ValueError, match="6 keys for 2 items"):
-        simulate_ragged(episode, KEYS, MASSES[:2])
+        wm.simulate_ragged(episode, KEYS, MASSES[:2])

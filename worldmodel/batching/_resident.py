@@ -5,6 +5,7 @@ moves between devices, and the function's own program is the same for a batch of
 """
 
 import math
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -23,52 +24,67 @@ def run_resident(mapped: ChunkedMap, samples: Any, shared: Any, chunk: int, devi
     total = len(jax.tree.leaves(samples)[0])
     mesh, padded = spread(chunk, devices)
     program = mapped.compiled(samples, shared, padded, mesh)
-    grid = (mesh.size, math.ceil(total / padded), padded // mesh.size)
-    stretches = jax.tree.map(partial(_stretches, grid=grid, mesh=mesh), samples)
+    steps = math.ceil(total / padded)
+    samples = jax.tree.map(partial(_placed, size=steps * padded, mesh=mesh), samples)
     shared = jax.device_put(shared, NamedSharding(mesh, jax.P()))
-    results = None
-    with original_errors():
-        for step in range(grid[1]):
-            # Waiting keeps the memory of one chunk from being taken by several.
-            found = jax.block_until_ready(program(_take(stretches, step, mesh), shared))
-            results = _put(_blank(found, grid, mesh) if results is None else results, found, step)
-    return _joined(results, total, mesh)
+
+    def run(chunk: Any) -> Any:
+        # Waiting keeps several chunks from each taking the memory that was meant for one.
+        with original_errors():
+            return jax.block_until_ready(program(chunk, shared))
+
+    if steps == 1:
+        results = run(samples)
+    else:
+        results = None
+        for step in range(steps):
+            found = run(_take(samples, step, steps, mesh))
+            results = _put(results, found, step, steps, mesh)
+    return results if total == steps * padded else _trimmed(results, total, mesh)
 
 
-def _stretches(array: Any, grid: tuple[int, ...], mesh: Mesh) -> jax.Array:
-    """The samples by device, step and place. Copies of the last one fill the end."""
+def _placed(array: Any, size: int, mesh: Mesh) -> jax.Array:
+    """The array split between the devices, once copies of its last sample have brought it to `size`."""
     array = jax.random.key_data(array) if is_key(array) else array
-    if padding := math.prod(grid) - len(array):
-        xp: Any = jnp if isinstance(array, jax.Array) else np
-        array = xp.concatenate([array, xp.broadcast_to(array[-1:], (padding, *array.shape[1:]))])
-    return jax.device_put(array.reshape(*grid, *array.shape[1:]), _by_device(mesh))
+    if len(array) < size:
+        array = array[np.minimum(np.arange(size), len(array) - 1)]
+    return jax.device_put(array, _by_device(mesh))
 
 
-@partial(jax.jit, static_argnames="mesh")
-def _take(stretches: Any, step: int, mesh: Mesh) -> Any:
-    chunk = jax.tree.map(lambda leaf: jax.lax.collapse(leaf[:, step], 0, 2), stretches)
-    return jax.lax.with_sharding_constraint(chunk, _by_device(mesh))
+@partial(jax.jit, static_argnames=("steps", "mesh"))
+def _take(samples: Any, step: int, steps: int, mesh: Mesh) -> Any:
+    def take(stretch: jax.Array) -> jax.Array:
+        size = len(stretch) // steps
+        return jax.lax.dynamic_slice_in_dim(stretch, step * size, size)
+
+    return _on_each_device(take, mesh, samples)
 
 
-def _blank(found: Any, grid: tuple[int, ...], mesh: Mesh) -> Any:
-    return jax.tree.map(
-        lambda leaf: jnp.zeros(grid + leaf.shape[1:], leaf.dtype, device=_by_device(mesh)), found
-    )
+@partial(jax.jit, static_argnames=("steps", "mesh"), donate_argnames="results")
+def _put(results: Any, found: Any, step: int, steps: int, mesh: Mesh) -> Any:
+    def blank(part: jax.Array) -> jax.Array:
+        return jnp.zeros_like(part, shape=(steps * len(part), *part.shape[1:]))
 
+    def put(stretch: jax.Array, part: jax.Array) -> jax.Array:
+        return jax.lax.dynamic_update_slice_in_dim(stretch, part, step * len(part), 0)
 
-@partial(jax.jit, donate_argnames="results")
-def _put(results: Any, found: Any, step: int) -> Any:
-    return jax.tree.map(
-        lambda whole, part: whole.at[:, step].set(part.reshape(whole[:, 0].shape)), results, found
+    return _on_each_device(
+        put, mesh, _on_each_device(blank, mesh, found) if results is None else results, found
     )
 
 
 @partial(jax.jit, static_argnames=("total", "mesh"))
-def _joined(results: Any, total: int, mesh: Mesh) -> Any:
+def _trimmed(results: Any, total: int, mesh: Mesh) -> Any:
     # JAX cannot split an array unevenly, so then each device gets all of it.
     placement = NamedSharding(mesh, jax.P()) if total % mesh.size else _by_device(mesh)
-    rows = jax.tree.map(lambda leaf: jax.lax.collapse(leaf, 0, 3)[:total], results)
-    return jax.lax.with_sharding_constraint(rows, placement)
+    return jax.lax.with_sharding_constraint(jax.tree.map(lambda leaf: leaf[:total], results), placement)
+
+
+def _on_each_device(fn: Callable[..., jax.Array], mesh: Mesh, *trees: Any) -> Any:
+    split = jax.P(DEVICE_AXIS)
+    return jax.shard_map(
+        partial(jax.tree.map, fn), mesh=mesh, in_specs=split, out_specs=split, check_vma=False
+    )(*trees)
 
 
 def _by_device(mesh: Mesh) -> NamedSharding:
