@@ -3,5 +3,6 @@
 from ._bop import BopDataset, BopImage, read_bop
 from ._cameras import read_camera
 from ._frames import read_frames
+from ._tracks import Track, read_tracks
 
-__all__ = ["BopDataset", "BopImage", "read_bop", "read_camera", "read_frames"]
+__all__ = ["BopDataset", "BopImage", "Track", "read_bop", "read_camera", "read_frames", "read_tracks"]

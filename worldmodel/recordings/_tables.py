@@ -1,0 +1,147 @@
+"""Tables of numbers in text files, as people and spreadsheets save them."""
+
+import codecs
+import csv
+import io
+import math
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+
+import numpy as np
+
+SEPARATORS = (",", ";", "\t", "|", " ")
+MOST_TITLE_ROWS = 100
+EMPTY = {"", "-", "–", "—", "na", "n/a", "#n/a", "nan", "-nan", "null", "none"}
+
+_NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d+)?", re.ASCII)
+_MAYBE_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}")
+
+
+@dataclass(frozen=True)
+class Table:
+    """A header and the rows below it, as text. `lines` has each row's line number in the file."""
+
+    path: Path
+    header: list[str]
+    rows: list[list[str]]
+    lines: list[int]
+
+    def numbers(self, columns: list[int]) -> np.ndarray:
+        """Those columns, with NaN for an empty cell. They must agree on a decimal point or a decimal comma."""
+        values = np.full((len(self.rows), len(columns)), np.nan)
+        marked: dict[str, tuple[int, int]] = {}
+        commas_are_decimal = False
+        for i, row in enumerate(self.rows):
+            for j, column in enumerate(columns):
+                cell = row[column].replace("−", "-")
+                if cell.lower() in EMPTY:
+                    continue
+                if not _NUMBER.fullmatch(cell) or math.isinf(value := float(cell.replace(",", "."))):
+                    raise ValueError(
+                        f"{self.path}, {self._cell(i, column)}, which is not a plain number such as 1234.5"
+                    )
+                values[i, j] = value
+                if "." in cell:
+                    marked.setdefault(".", (i, column))
+                elif "," in cell:
+                    marked.setdefault(",", (i, column))
+                    commas_are_decimal = commas_are_decimal or not _MAYBE_THOUSANDS.fullmatch(cell)
+
+        if len(marked) == 2:
+            raise ValueError(
+                f"{self.path} mixes decimal marks: {self._cell(*marked['.'])}, but {self._cell(*marked[','])}. "
+                "Use one of them, and no separator for thousands."
+            )
+        if "," in marked and not commas_are_decimal:
+            raise ValueError(
+                f"{self.path}, {self._cell(*marked[','])}, whose comma may mark decimals or thousands. "
+                "Save the file with decimal points."
+            )
+        return values
+
+    def _cell(self, row: int, column: int) -> str:
+        return f"line {self.lines[row]}: {self.header[column]} is {self.rows[row][column][:40]!r}"
+
+
+def read_table(path: Path, is_known: Callable[[str], bool]) -> Table:
+    """The table in a file. Its header is the early row, under any separator, with the most names that are known."""
+    try:
+        return _parse(path, _text(path), is_known)
+    except csv.Error as error:
+        raise ValueError(f"{path} is not a table, or has a quote that is never closed: {error}") from None
+
+
+def _parse(path: Path, text: str, is_known: Callable[[str], bool]) -> Table:
+    candidates = [
+        (sum(map(is_known, cells)), -line, separator, cells)
+        for separator in SEPARATORS
+        for line, cells in islice(_rows(text, separator), MOST_TITLE_ROWS + 1)
+    ]
+    if not candidates:
+        raise ValueError(f"{path} is empty")
+    _, line, separator, header = max(candidates, key=lambda candidate: candidate[:2])
+
+    rows, lines = [], []
+    width = len(_trimmed(header))
+    for number, cells in _rows(text, separator):
+        if number <= -line or cells == header:
+            continue
+        # A track may be named "#1", so a comment is told by holding no numbers.
+        if cells[0].startswith("#") and (len(cells) < width or not any(map(_NUMBER.fullmatch, cells))):
+            continue
+        if len(cells) < width or len(_trimmed(cells)) > len(header):
+            hint = (
+                " With decimal commas, separate the cells by semicolons."
+                if separator == "," and len(cells) > width
+                else ""
+            )
+            raise ValueError(
+                f"{path}, line {number}: {separator.join(cells)[:40]!r} has {len(cells)} cells, "
+                f"but the header on line {-line} has {width}.{hint}"
+            )
+        rows.append(cells)
+        lines.append(number)
+    return Table(path, header[:width], rows, lines)
+
+
+def _text(path: Path) -> str:
+    try:
+        raw = path.read_bytes()
+    except OSError as error:
+        raise ValueError(f"cannot read {path}: {error.strerror}") from None
+    if raw.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\x1f\x8b")):
+        raise ValueError(f"{path} is a workbook or an archive, not text: save its table as CSV")
+
+    if raw.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
+        text = raw.decode("utf-32", "replace")
+    elif raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        text = raw.decode("utf-16", "replace")
+    elif 0 in raw[:2]:  # UTF-16 with no byte-order mark
+        text = raw.decode("utf-16-le" if raw[0] else "utf-16-be", "replace")
+    else:
+        try:
+            text = raw.decode("utf-8")
+        except UnicodeDecodeError:
+            text = raw.decode("cp1252", "replace")
+    if "\0" in text:
+        raise ValueError(f"{path} is not a text file")
+    # Files that were joined have a byte-order mark each, and old programs end a file with Ctrl-Z.
+    return text.replace("\ufeff", "").rstrip("\x1a")
+
+
+def _rows(text: str, separator: str) -> Iterator[tuple[int, list[str]]]:
+    """The rows that are not blank, each with its line number."""
+    lines: Iterator[str] = io.StringIO(text, newline=None)
+    if separator == " ":
+        lines = (" ".join(line.split()).replace("# ", "#") for line in lines)
+    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
+    for row in reader:
+        if any(cells := [cell.strip() for cell in row]):
+            yield reader.line_num, cells
+
+
+def _trimmed(cells: list[str]) -> list[str]:
+    return cells[: max(i for i, cell in enumerate(cells) if cell) + 1]
