@@ -203,3 +203,10 @@ def test_a_ball_drops_into_a_concave_bowl_whose_parts_are_cached(tmp_path, monke
     assert [hull.vertices.tolist() for hull in again.colliders] == [
         hull.vertices.tolist() for hull in bowl.colliders
     ]
+
+
+def test_the_centre_of_mass_can_be_given():
+    assert wm.Body.sphere("ball", 0.1).center_of_mass == (0, 0, 0)
+    assert wm.Body.sphere("ball", 0.1, center_of_mass=np.array([0, 0, 0.02])).center_of_mass == (0, 0, 0.02)
+    with pytest.raises(ValueError, match="center_of_mass of body 'ball' must be three numbers"):
+        wm.Body.sphere("ball", 0.1, center_of_mass=(0, 0.02))

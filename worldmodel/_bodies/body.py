@@ -20,6 +20,7 @@ class Properties(TypedDict, total=False):
     """The keywords that every kind of body takes. `Body` explains them."""
 
     mass: float | None
+    center_of_mass: Sequence[float] | None
     friction: float
     rolling_friction: float
     restitution: float
@@ -36,6 +37,8 @@ class Body:
 
     Attributes:
         mass: In kg. By default the body has the density of water.
+        center_of_mass: In the body's own frame. By default it is that of the shape at even density. Giving it
+            does not change the inertia.
         friction: Coulomb's coefficient. Two touching bodies use the higher one.
         rolling_friction: The torque that resists rolling, per unit of normal force, in metres.
         restitution: From 0 (no bounce) to 1. Two touching bodies use the mean.
@@ -51,6 +54,7 @@ class Body:
     colliders: tuple[Collider, ...] = field(repr=False)
     _: KW_ONLY
     mass: float | None = None
+    center_of_mass: Sequence[float] | None = None
     friction: float = 0.5
     rolling_friction: float = 0.0
     restitution: float = 0.0
@@ -64,8 +68,10 @@ class Body:
         if self.fixed and self.actuated:
             raise ValueError(f"body {self.name!r} cannot be both fixed and actuated")
         of = f"of body {self.name!r}"
+        center = self._solid.center if self.center_of_mass is None else self.center_of_mass
         plain = {
             "mass": None if self.mass is None else checks.positive(f"mass {of}", self.mass),
+            "center_of_mass": checks.triple(f"center_of_mass {of}", center),
             "friction": checks.number(f"friction {of}", self.friction, 0),
             "rolling_friction": checks.number(f"rolling_friction {of}", self.rolling_friction, 0),
             "restitution": checks.number(f"restitution {of}", self.restitution, 0, 1),
@@ -133,11 +139,6 @@ class Body:
     def volume(self) -> float:
         """In m³."""
         return self._solid.volume
-
-    @property
-    def center_of_mass(self) -> tuple[float, ...]:
-        """In the body's own frame."""
-        return self._solid.center
 
     @property
     def principal_axes(self) -> tuple[float, ...]:

@@ -41,6 +41,7 @@ class Section(BaseModel):
 class _BodySection(Section):
     shape: str
     mass: Number | None = None
+    center_of_mass: Triple | None = None
     friction: Number = 0.5
     rolling_friction: Number = 0.0
     restitution: Number = 0.0
