@@ -4,7 +4,7 @@ These are written in JAX, so that a planner can call them under `jit` and `vmap`
 """
 
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import partial, reduce
 from typing import Any, NamedTuple
 
 import jax
@@ -97,41 +97,50 @@ def _occupancy(bodies: tuple[Body, ...], values: list[Placing], points: Array) -
 
 @partial(jax.jit, static_argnums=0)
 def _least_distance(bodies: tuple[Body, ...], values: list[Placing], path: Array) -> Array:
-    # A path of one row is a step that goes nowhere.
-    steps = np.arange(max(len(path) - 1, 1))
-    ends = np.stack([steps, np.minimum(steps + 1, len(path) - 1)], axis=1)
+    def steps(rows: Any) -> tuple[Any, Any]:
+        """The start and the end of each. A path of one row is a step that goes nowhere."""
+        starts, ends = (slice(None, -1), slice(1, None)) if len(path) > 1 else (slice(None),) * 2
+        return jax.tree.map(lambda row: row[starts], rows), jax.tree.map(lambda row: row[ends], rows)
+
     distances = []
     for body, placing in zip(bodies, values, strict=True):
-        pairs = Placing(*(field[ends] for field in _rows(placing, len(path))))
+        before, after = steps(_rows(placing, len(path)))
         for shape in body.colliders:
-            during = jax.vmap(partial(_least_during_step, shape))(pairs, path[ends])
-            distances.append(jnp.where(pairs.present.any(axis=1), during, jnp.inf).min())
-    least = jnp.stack(distances)
+            during = jax.vmap(partial(_least_during_step, shape))(before, after, *steps(path))
+            distances.append(jnp.where(before.present | after.present, during, jnp.inf))
+    least = reduce(jnp.minimum, distances)
     return jnp.where(jnp.isnan(least).any(), jnp.nan, least.min())
 
 
-def _least_during_step(shape: Collider, body: Placing, centre: Array) -> Array:
-    """`body` and `centre` have two rows: the start and the end of the step."""
-    scale = body.scale.max()
+def _least_during_step(shape: Collider, before: Placing, after: Placing, start: Array, end: Array) -> Array:
+    """While the body goes from `before` to `after`, and a point from `start` to `end`."""
+    scale = jnp.maximum(before.scale, after.scale)
     if isinstance(shape, Sphere):
-        start, end = centre - body.position
-        move = end - start
-        share = jnp.clip(-(start * move).sum() / jnp.maximum((move**2).sum(), 1e-30), 0, 1)
-        return jnp.linalg.norm(start + share * move) - scale * shape.radius
+        offset = start - before.position
+        move = end - after.position - offset
+        share = jnp.clip(-_dot(offset, move) / jnp.maximum(_dot(move, move), 1e-30), 0, 1)
+        nearest = offset + share * move
+        return jnp.sqrt(_dot(nearest, nearest)) - scale * shape.radius
 
-    first, last = body.quaternion
-    turn = pose.rotation_vector(pose.quaternion_multiply(last, pose.quaternion_inverse(first)))
+    undo = pose.quaternion_inverse(before.quaternion)
+    turn = pose.rotation_vector(pose.quaternion_multiply(after.quaternion, undo))
 
     def distance(share: Array) -> Array:
-        weights = jnp.stack([1 - share, share])[:, None]
-        quaternion = pose.quaternion_multiply(pose.quaternion_from_rotation_vector(share * turn), first)
-        now = body._replace(
-            position=(weights * body.position).sum(axis=0), quaternion=quaternion, scale=scale
+        now = Placing(
+            before.position + share * (after.position - before.position),
+            pose.quaternion_multiply(pose.quaternion_from_rotation_vector(share * turn), before.quaternion),
+            scale,
+            before.present,
         )
-        return scale * signed_distance(shape, now.local((weights * centre).sum(axis=0)))
+        return scale * signed_distance(shape, now.local(start + share * (end - start)))
 
     # The distance to a convex shape is convex along a straight line.
     return least_value(distance)
+
+
+def _dot(a: Array, b: Array) -> Array:
+    """Written out, since a sum over so short an axis keeps XLA from fusing a batch."""
+    return a[0] * b[0] + a[1] * b[1] + a[2] * b[2]
 
 
 def _rows(placing: Placing, count: int) -> Placing:
