@@ -12,7 +12,7 @@ import numpyro
 
 import worldmodel as wm
 
-EPISODES, STEPS, MOST, REPEATS = 2048, 20, 20, 3
+EPISODES, STEPS, MOST, REPEATS = 2048, 20, 20, 2
 CAMERA = wm.Camera.look_at((0, -2.4, 1.8), (0, 0, 0.1), 64, 64)
 ANYWHERE = wm.UniformPose((-0.8, -0.8, 0.1), (0.8, 0.8, 0.4))
 
@@ -86,5 +86,5 @@ if __name__ == "__main__":
     del records, stacked
     print(f"first call, with compiling: ragged {first_ragged:.0f} s, padded {first_padded:.0f} s", flush=True)
     times = [[timed(run, keys, masses)[0] for run in (ragged, padded)] for _ in range(REPEATS)]
-    ours, theirs = np.median(times, axis=0)
+    ours, theirs = np.mean(times, axis=0)
     print(f"ragged {ours:.2f} s, padded to {MOST} {theirs:.2f} s: {theirs / ours:.1f}× faster")

@@ -135,7 +135,11 @@ class _Layout:
         return tuple(found.values())
 
     def groups(self, lengths: Mapping[int, Lengths], sizes: Sequence[int] | None) -> dict[Lengths, list[int]]:
-        """The items' indices, by their lengths once padded."""
+        """The items' indices, by their lengths once padded.
+
+        A chunk waits for its slowest item, so like lengths are put together. The longest go first, as the cores
+        then finish at about the same time.
+        """
         columns = [
             padded_lengths(column, sizes) if dimension in self.padded else column
             for dimension, column in enumerate(zip(*lengths.values(), strict=True))
@@ -143,7 +147,9 @@ class _Layout:
         groups = defaultdict(list)
         for index, *padded in zip(lengths, *columns, strict=True):
             groups[tuple(padded)].append(index)
-        return groups
+        return {
+            padded: sorted(group, key=lengths.__getitem__, reverse=True) for padded, group in groups.items()
+        }
 
     def shapes(self, lengths: Lengths) -> Shapes:
         return tuple(tuple(lengths[dimension] for dimension in axes) for axes in self.dimensions)
