@@ -3,7 +3,7 @@ PYTHON ?= python3
 UV := $(or $(shell command -v uv),.tools/bin/uv)
 RUN := $(UV) run --locked
 
-.PHONY: demo test lint benchmarks
+.PHONY: demo test lint benchmarks gpu
 
 demo: | $(UV)  ## Simulate a batch, and draw runs/demo/animation.gif and contact_sheet.png.
 	$(RUN) worldmodel simulate tabletop --episodes 256 --out runs/demo --overwrite
@@ -25,6 +25,12 @@ benchmarks: | $(UV)
 	$(RUN) python benchmarks/rendering.py
 	$(RUN) python benchmarks/slide.py
 	$(RUN) python benchmarks/tracking.py
+	$(RUN) python benchmarks/ragged.py
+	$(RUN) python benchmarks/scale.py
+
+gpu: | $(UV)  ## Install JAX's CUDA build, compare the GPU with the CPU, and run the benchmarks on it.
+	$(RUN) --extra cuda pytest -m gpu tests/gpu
+	$(MAKE) benchmarks RUN="$(RUN) --extra cuda"
 
 .tools/bin/uv:
 	$(PYTHON) -m pip install --quiet --target .tools uv || ($(PYTHON) -m venv .tools && .tools/bin/pip install --quiet uv)

@@ -3,17 +3,24 @@
 calibration   over truths drawn from the prior, with the right model
 wrong-model   with frames from pyrender and physics from mjx, explained by raster and impulse
 speed         against the same sampler over stock brax and a pyrender loop
+memory        the peak with 128 and with 2,048 particles (Linux only)
+nuts          through contact, from observed positions, against the posterior of the closed-form slide
 """
 
 import argparse
 import os
+import re
 import time
+from pathlib import Path
 
 os.environ.setdefault("PJRT_NPROC", "8")  # batched stock mjx can hang with fewer threads
 
 import inference_models as models
 import jax
+import jax.numpy as jnp
 import numpy as np
+import numpyro
+import numpyro.distributions as dist
 from numpyro import handlers
 
 import worldmodel as wm
@@ -55,8 +62,45 @@ def speed(options):
     print(f"{seconds[1] / seconds[0]:.0f}× faster")
 
 
+def memory(options):
+    def megabytes(field):
+        return int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1e3
+
+    episode = models.slide()
+    depth = wm.simulate(handlers.substitute(episode, TRUTH), jax.random.key(0)[None])["depth"][0]
+    for particles in (128, 128, 2048):  # the first compiles
+        Path("/proc/self/clear_refs").write_text("5")  # forgets the peak so far
+        wm.infer(episode, {"depth": depth}, wm.SMC(particles, moves=1), key=jax.random.key(options.seed))
+        frames = particles * depth.nbytes / 1e6
+        print(f"{particles} particles: a peak of {megabytes('VmHWM'):.0f} MB; their frames are {frames:.0f} MB")
+
+
+def nuts(options):
+    world, times, noise = wm.World([wm.Body.box("box", (0.2, 0.2, 0.2))]), 0.04 * np.arange(8), 0.01
+
+    def episode():
+        friction = numpyro.sample("friction", dist.Uniform(*models.FRICTION))
+        speed = numpyro.sample("speed", dist.Uniform(*models.SPEED))
+
+        def step(scene, t):
+            numpyro.sample("x", dist.Normal(scene.position[0, 0] - models.START[0], noise))
+            return world.step(scene)
+
+        start = world.scene(jnp.array([models.START]), friction=friction, velocity=speed * jnp.eye(1, 3))
+        wm.rollout(step, start, len(times))
+
+    design = np.stack([-9.81 * times**2 / 2, times], axis=1)  # it is still sliding at the end
+    spreads = noise * np.sqrt(np.diag(np.linalg.inv(design.T @ design)))
+    method, start = wm.NUTS(200, warmup=150, chains=2), time.perf_counter()
+    posterior = wm.infer(episode, {"x": design @ [*TRUTH.values()]}, method, key=jax.random.key(options.seed))
+    print(f"{time.perf_counter() - start:.0f} s with compiling, {posterior.diagnostics}")
+    for (name, exact), spread in zip(TRUTH.items(), spreads, strict=True):
+        draws = posterior.draws[name]
+        print(f"{name}: {draws.mean():.3f} ± {draws.std():.3f}, exactly {exact} ± {spread:.3f}")
+
+
 if __name__ == "__main__":
-    parts = {"calibration": calibration, "wrong-model": wrong_model, "speed": speed}
+    parts = {part.__name__.replace("_", "-"): part for part in (calibration, wrong_model, speed, memory, nuts)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("parts", nargs="*", default=list(parts))
     parser.add_argument("--trials", type=int, default=100)

@@ -16,7 +16,7 @@ renderer: raster
 channels: [depth, segmentation]
 
 parameters:
-  scenes: 10
+  scenes: 100
   extent: 1.2                # the room reaches this far from its middle, in metres
   cells: 48                  # along each side of the grid that holds the posterior
   stations: 12               # places to look from, in a ring around the room

@@ -9,10 +9,12 @@ from types import ModuleType
 import jax
 import pytest
 
-from worldmodel._cli import main
+from worldmodel._cli import app, main
+from worldmodel._config.experiments import load_experiment, sweep_points
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+BUNDLED = {file.stem for file in (ROOT / "configs").glob("*.yaml")}
 
 
 def examples(page):
@@ -26,6 +28,18 @@ def examples(page):
             yield from (words[1:] for words in lines if words[:1] == ["worldmodel"])
 
 
+def check_without_running(command):
+    """A bundled experiment takes minutes, so tests/experiments runs each at a small size."""
+    _, arguments, _ = app.parse_args(command, exit_on_error=False)
+    overrides = arguments.kwargs.get("overrides", [])
+    for key, _, path in (override.partition("=") for override in overrides):
+        if key.startswith("data.") and not path[:1].isdigit():
+            Path(path).parent.mkdir(parents=True, exist_ok=True)
+            Path(path).touch()
+    for point in sweep_points(command[1], overrides) or [{}]:
+        load_experiment(command[1], overrides, point)
+
+
 @pytest.mark.parametrize("page", [page for page in PAGES if list(examples(page))], ids=lambda page: page.name)
 def test_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
@@ -34,7 +48,9 @@ def test_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, module.__name__, module)
     with jax.numpy_rank_promotion("allow"):
         for example in examples(page):
-            if isinstance(example, list):
+            if isinstance(example, list) and example[0] == "run" and example[1] in BUNDLED:
+                check_without_running(example)
+            elif isinstance(example, list):
                 assert main(example) == 0, example
             else:
                 exec(example, vars(module))

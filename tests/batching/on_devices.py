@@ -45,7 +45,7 @@ def trajectory(key):
 def check_episodes():
     keys = jax.random.split(jax.random.key(0), EPISODES)
     draws, positions = map(np.asarray, vmap(trajectory, chunk=EPISODES, devices=1)(keys))
-    assert positions[:, 1, -1].std(axis=0).min() > TOLERANCE
+    assert positions[:, 1, -1, :2].std(axis=0).min() > TOLERANCE  # the episodes differ
     # With no `devices` the chunks go through the host to all eight, as in `simulate`.
     every = itertools.product([1, 7, EPISODES], [1, 2, 8, None])
     for chunk, devices in every if FULL else [(1, None), (7, 2), (EPISODES, 8), (EPISODES, None)]:

@@ -4,7 +4,6 @@ import math
 
 import numpy as np
 from scipy.optimize import brentq
-from scipy.special import logsumexp, softmax
 
 EFFECTIVE_SHARE = 0.5  # of the particles, after each stage of tempering
 
@@ -15,11 +14,12 @@ def or_impossible(log_densities: np.ndarray) -> np.ndarray:
 
 
 def log_mean(log_weights: np.ndarray) -> float:
-    return float(logsumexp(log_weights)) - math.log(len(log_weights))
+    return float(log_weights.max()) + math.log(_scaled(log_weights).mean())
 
 
 def effective_size(log_weights: np.ndarray) -> float:
-    return float(1 / (softmax(log_weights) ** 2).sum())
+    weights = _scaled(log_weights)
+    return float(weights.sum() ** 2 / (weights**2).sum())
 
 
 def largest_rise(gains: np.ndarray, most: float) -> float:
@@ -37,5 +37,10 @@ def largest_rise(gains: np.ndarray, most: float) -> float:
 def resample(log_weights: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     """Which draws to keep. With one random offset, each gets within one of its due number of copies."""
     marks = (np.arange(len(log_weights)) + rng.random()) / len(log_weights)
-    totals = np.cumsum(softmax(log_weights))
+    totals = np.cumsum(_scaled(log_weights))
     return np.searchsorted(totals, marks * totals[-1], "right")
+
+
+def _scaled(log_weights: np.ndarray) -> np.ndarray:
+    """With 1 as the largest. SciPy's `softmax` takes ten times as long on a small population."""
+    return np.exp(log_weights - log_weights.max())

@@ -73,7 +73,8 @@ def marginals(
         for draws, label, color in ((before, "prior", PRIOR), (after, "posterior", POSTERIOR)):
             draws = draws[np.isfinite(draws)]
             span = np.quantile(draws, (0.002, 0.998)) if len(draws) else (0, 1)
-            counts, edges = np.histogram(draws, 20, _widened(*span, least=np.nanstd(before) / 30))
+            bins = int(np.clip(math.sqrt(len(draws)), 5, 20))
+            counts, edges = np.histogram(draws, bins, _widened(*span, least=np.nanstd(before) / 30))
             axes.stairs(counts / max(1, counts.max()), edges, fill=True, color=color, alpha=0.85, label=label)
         if name in truth:
             axes.axvline(np.asarray(truth[name], float)[index], color=TRUTH, ls="--", lw=1, label="truth")
@@ -126,12 +127,13 @@ def _images(name: str, given: ArrayLike, one_is_enough: bool = False) -> np.ndar
 
 
 def _painted(images: np.ndarray, like: np.ndarray | None = None) -> np.ndarray:
-    """As RGB bytes. Depth is light where near, and black without a reading."""
+    """As RGB bytes. Depth goes by rank from red to blue, so a far floor takes few colours. No reading is black."""
     if images.ndim == 4:
         return images if images.dtype == np.uint8 else (255 * images.clip(0, 1)).astype(np.uint8)
     scale = images if like is None else like
-    near, far = np.percentile(scale[scale > 0], (1, 90)) if (scale > 0).any() else (0, 1)
-    colors = colormaps["viridis_r"](np.interp(np.nan_to_num(images), (near, far), (0, 1)), bytes=True)
+    levels = np.linspace(0, 1, 9)
+    depths = np.quantile(scale[scale > 0], levels) if (scale > 0).any() else levels
+    colors = colormaps["turbo_r"](np.interp(np.nan_to_num(images), depths, 0.05 + 0.9 * levels), bytes=True)
     return np.where(images[..., None] > 0, colors[..., :3], 0)
 
 

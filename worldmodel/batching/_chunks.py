@@ -77,7 +77,8 @@ class ChunkedMap:
         def run_all(data: Any) -> Any:
             results = jax.tree.map(lambda leaf: np.empty((total, *leaf.shape), leaf.dtype), result)
             pieces = (jax.tree.map(itemgetter(slice(start, start + size)), data) for start in starts)
-            for start, found in zip(starts, _in_order(run, pieces, workers), strict=True):
+            done = map(run, pieces) if len(starts) == 1 else _in_order(run, pieces, workers)
+            for start, found in zip(starts, done, strict=True):
                 for whole, leaf in zip(jax.tree.leaves(results), jax.tree.leaves(found), strict=True):
                     whole[start : start + size] = leaf
             return results
@@ -97,7 +98,10 @@ class ChunkedMap:
         devices = default_devices()[:chunk]
         mesh, padded = spread(chunk, devices)
         program = self.compiled(like, shared, padded, mesh)
-        shared = jax.device_put(shared, NamedSharding(mesh, jax.P()))
+        everywhere = NamedSharding(mesh, jax.P())
+        shared = jax.tree.map(
+            lambda leaf: leaf if _is_small(leaf) else jax.device_put(leaf, everywhere), shared
+        )
         x64 = jax.enable_x64.value  # a thread does not inherit it
 
         def run(piece: Any) -> Any:
@@ -237,6 +241,11 @@ def _compiler_options(mesh: Mesh) -> dict[str, Any]:
     if mesh.devices.flat[0].platform == "cpu" and jax.__version_info__ < (0, 12):
         return {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"}
     return {}
+
+
+def _is_small(leaf: Any) -> bool:
+    """Passing it with every chunk costs less than one `device_put`."""
+    return not isinstance(leaf, jax.Array) and getattr(leaf, "nbytes", 0) < 2**16
 
 
 def _length(samples: Any) -> int:

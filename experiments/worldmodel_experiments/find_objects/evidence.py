@@ -20,17 +20,17 @@ NORMAL_ERROR = 0.4  # radians
 HUE_ERROR = 0.05
 
 # Ratios for a patch in which the sensor saw:
-MATCH = 6.0  # the object's surface
-HIDDEN = 0.65  # something in front of it
-MISSING = 0.85  # nothing
+MATCH = 4.0  # the object's surface
+HIDDEN = 0.8  # something in front of it
+MISSING = 0.9  # nothing
 CONFLICT = 0.08  # what is behind it, or a table that it would have to be under
 
 # And for a patch's length of the border of what matches, where the surface that was seen:
 ENDS = 1.6  # ends with the object's outline
-CARRIES_ON = 0.04  # carries on smoothly, as if the object were only a part of something else
+CARRIES_ON = 0.03  # carries on smoothly, as if the object were only a part of something else
 
 # Prior odds of a pose, against one that leans or lies on other things:
-RESTING = 20.0
+RESTING = 50.0
 FLOATING = 0.05
 SUNKEN = 0.005
 

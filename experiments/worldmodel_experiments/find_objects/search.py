@@ -14,9 +14,9 @@ from .models import REACH, SPACING, TOLERANCE, Model
 from .observations import Observation
 from .voting import vote
 
-ALIGNED, RENDERED = 512, 32  # guesses that reach each stage, for one instance
+FEWEST, MOST = 512, 3072  # guesses to align. The more clutter there is, the more of them look good at a glance.
 RIVALS = 8
-CHANCE = 20.0  # the log odds that the best guess reaches in clutter that does not show the object
+CHANCE = 12.0  # the log odds that the best guess reaches in clutter that does not show the object
 TEMPERATURE = 4.0  # for the errors that even patches share
 
 
@@ -26,6 +26,15 @@ class Candidates(NamedTuple):
     poses: np.ndarray
     log_odds: np.ndarray
     comparison: Comparison
+
+    def logits(self, explained: np.ndarray) -> np.ndarray:
+        """Against the object's not being seen, given how surely other objects explain each pixel."""
+        return (self.log_odds - self.comparison.support @ explained.clip(0, 1) - CHANCE) / TEMPERATURE
+
+    def pixels(self, index: int, seen: Observation) -> np.ndarray:
+        """Those that one candidate explains, with those that its comparison skipped between them."""
+        pixels = self.comparison.support[[index]].toarray().reshape(seen.depth.shape) > 0
+        return ndimage.maximum_filter(pixels, self.comparison.stride).ravel()
 
 
 class Estimate(NamedTuple):
@@ -61,11 +70,12 @@ def propose(model: Model, instances: int, seen: Observation) -> Candidates | Non
     scores = [
         glance(model, batch, seen, 120, slack=0.04) + log_prior(model, batch, seen) for batch in batches
     ]
-    poses = _best(model, poses, np.concatenate(scores), ALIGNED * instances, apart=0.1)
+    count = int(np.clip(len(poses) // 4, FEWEST, MOST)) + 128 * (instances - 1)
+    poses = _best(model, poses, np.concatenate(scores), count, apart=0.1)
 
     poses = align(model, poses, sparse, np.geomspace(REACH, 0.05, 8))
     scores = compare(model, poses, seen, detail=20, slack=0.02).log_ratio + log_prior(model, poses, seen)
-    poses = _best(model, poses, scores, RENDERED * instances, apart=0.05)
+    poses = _best(model, poses, scores, count // 16, apart=0.05)
 
     poses = align(model, poses, dense, np.geomspace(0.06, 0.035, 8))
     comparison = compare(model, poses, seen, detail=70, slack=MESH_ERROR)
@@ -77,43 +87,30 @@ def choose(
 ) -> list[Estimate]:
     """Accept the likeliest candidate, again and again. The pixels that it explains then support no other."""
     left = Counter({number: counts[number] for number in candidates})
-    unused = {number: np.ones(len(found.poses), bool) for number, found in candidates.items()}
-    chosen: list[tuple[int, int]] = []
-    claims: list[np.ndarray] = []
-
-    def log_odds(number: int, others: list[np.ndarray]) -> np.ndarray:
-        explained = np.max([np.zeros(seen.depth.size, np.float32), *others], axis=0)
-        return candidates[number].log_odds - candidates[number].comparison.support @ explained
-
-    while odds := {n: np.where(unused[n], log_odds(n, claims), -np.inf) for n in +left if unused[n].any()}:
-        number = max(odds, key=lambda n: odds[n].max())
-        best = int(odds[number].argmax())
+    free = {number: np.ones(len(found.poses), bool) for number, found in candidates.items()}
+    explained, chosen = np.zeros(seen.depth.size), []
+    while open_ := [number for number in +left if free[number].any()]:
+        logits = {n: np.where(free[n], candidates[n].logits(explained), -np.inf) for n in open_}
+        number = max(open_, key=lambda n: logits[n].max())
+        best = int(logits[number].argmax())
         left[number] -= 1
-        unused[number] &= ~_same(models[number], candidates[number].poses, best)
-        chosen.append((number, best))
-        claims.append(
-            _claim(candidates[number].comparison, best, seen) * expit(_against_chance(odds[number][best]))
-        )
+        free[number] &= ~_same(models[number], candidates[number].poses, best)
+        chosen.append((number, best, expit(logits[number][best])))
+        explained += chosen[-1][2] * candidates[number].pixels(best, seen)
 
     estimates = []
-    for place, (number, best) in enumerate(chosen):
-        poses, model = candidates[number].poses, models[number]
-        logits = _against_chance(log_odds(number, claims[:place] + claims[place + 1 :]))
+    for number, best, belief in chosen:
+        found = candidates[number]
+        logits = found.logits(explained - belief * found.pixels(best, seen))
         # Candidates that came to the same answer count once, and those of other instances not at all.
-        free = np.ones(len(poses), bool)
-        for index in (index for other, index in chosen if other == number):
-            free &= ~_same(model, poses, index)
-        rivals = [best]
-        while free.any() and len(rivals) < RIVALS:
-            rivals.append(int(np.where(free, logits, -np.inf).argmax()))
-            free &= ~_same(model, poses, rivals[-1])
+        rivals, rest = [best], free[number].copy()
+        while rest.any() and len(rivals) < RIVALS:
+            rivals.append(int(np.where(rest, logits, -np.inf).argmax()))
+            rest &= ~_same(models[number], found.poses, rivals[-1])
         confidence = float(softmax(np.append(logits[rivals], 0))[0])
-        estimates.append(Estimate(number, poses[best], confidence, poses[rivals], softmax(logits[rivals])))
+        weights = softmax(logits[rivals])
+        estimates.append(Estimate(number, found.poses[best], confidence, found.poses[rivals], weights))
     return estimates
-
-
-def _against_chance(log_odds: np.ndarray) -> np.ndarray:
-    return (log_odds - CHANCE) / TEMPERATURE
 
 
 def _same(model: Model, poses: np.ndarray, index: int) -> np.ndarray:
@@ -122,12 +119,6 @@ def _same(model: Model, poses: np.ndarray, index: int) -> np.ndarray:
     same = np.linalg.norm(centers - centers[index], axis=1) < model.radius
     same[same] = model.errors(poses[same], poses[index], most=60) < TOLERANCE * model.diameter
     return same
-
-
-def _claim(comparison: Comparison, index: int, seen: Observation) -> np.ndarray:
-    """The pixels that a candidate explains, and those that its comparison skipped between them."""
-    pixels = comparison.support[[index]].toarray().reshape(seen.depth.shape) > 0
-    return ndimage.maximum_filter(pixels, comparison.stride).ravel().astype(np.float32)
 
 
 def _best(model: Model, poses: np.ndarray, scores: np.ndarray, count: int, apart: float) -> np.ndarray:

@@ -67,7 +67,7 @@ def ring_of_views(extent: float, stations: int, pans: tuple[float, ...]) -> np.n
 def run(
     key: Array,
     render: wm.Renderer,
-    scenes: PositiveInt = 10,
+    scenes: PositiveInt = 100,
     extent: PositiveFloat = 1.2,
     cells: Annotated[int, Field(ge=2, le=256)] = 48,
     stations: PositiveInt = 12,

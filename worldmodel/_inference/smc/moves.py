@@ -15,7 +15,7 @@ Each kernel's step size is steered towards a set acceptance, and those that move
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import jax
@@ -48,9 +48,20 @@ class _Tuning:
     distance: float = 0.1  # the recent mean of its squared jumps, in deviations
 
 
+class _Menu:
+    """The kernels that suit a space, as arrays to index by each particle's pick."""
+
+    def __init__(self, space: Space) -> None:
+        kernels, self.even = _kernels(space)
+        self.names = [kernel.name for kernel in kernels]
+        self.way, self.span = (np.array([name[part] for name in self.names]) for part in (0, 1))
+        self.static = np.array([k.block.static & (k.span in ("all", "static")) for k in kernels])
+        self.step = np.array([k.block.step & (k.span != "static") for k in kernels])
+
+
 class Mover:
     def __init__(self, rng: np.random.Generator) -> None:
-        self._rng = rng
+        self._rng, self._menu = rng, lru_cache(1)(_Menu)
         self._tunings: dict[tuple[str, str, str], _Tuning] = {}
         self.sweeps = 0
         self.acceptance: float | None = None
@@ -68,12 +79,13 @@ class Mover:
 
         Returns the new points, their extras, and which of them moved.
         """
-        kernels, even = _kernels(space)
+        menu = self._menu(space)
         moved = np.zeros(len(points), bool)
-        if not kernels or not most:
+        if not menu.names or not most:
             return points, current[1], moved
         tunings = [
-            self._tunings.setdefault(k.name, _Tuning(0.0 if k.way == "normal" else -1.0)) for k in kernels
+            self._tunings.setdefault(name, _Tuning(0.0 if name[0] == "normal" else -1.0))
+            for name in menu.names
         ]
         spread = space.spread(points)
         watched = space.free & (spread > 0)
@@ -82,11 +94,11 @@ class Mover:
         fit = _Normal(points, space.real & (spread > 0))
 
         for _ in range(most):
-            gains = even * [tuning.distance + 1e-9 for tuning in tunings]
+            gains = menu.even * [tuning.distance + 1e-9 for tuning in tunings]
             picks = self._rng.choice(
-                len(kernels), len(points), p=EVEN_SHARE * even + (1 - EVEN_SHARE) * gains / gains.sum()
+                len(gains), len(points), p=EVEN_SHARE * menu.even + (1 - EVEN_SHARE) * gains / gains.sum()
             )
-            steps, log_ratio = self._propose(space, kernels, tunings, picks, points, prior_spread, fit)
+            steps, log_ratio = self._propose(space, menu, tunings, picks, points, prior_spread, fit)
             proposed = space.add(points, steps)
             found = evaluate(proposed)
             accept = (np.log(self._rng.random(len(points))) < found[0] - current[0] + log_ratio) & steps.any(
@@ -104,7 +116,7 @@ class Mover:
             travelled += jumps.mean(axis=0)
             moved |= accept
             accepted.append(accept.mean())
-            if watched.any() and np.quantile(travelled[watched], 0.1) >= FAR_ENOUGH and moved.mean() > 0.8:
+            if moved.mean() > 0.8 and watched.any() and (travelled[watched] >= FAR_ENOUGH).mean() >= 0.9:
                 break
         self.sweeps, self.acceptance = self.sweeps + len(accepted), float(np.mean(accepted))
         return points, current[1], moved
@@ -112,7 +124,7 @@ class Mover:
     def _propose(
         self,
         space: Space,
-        kernels: list[Kernel],
+        menu: _Menu,
         tunings: list[_Tuning],
         picks: np.ndarray,
         points: np.ndarray,
@@ -121,9 +133,9 @@ class Mover:
     ) -> tuple[np.ndarray, np.ndarray]:
         """A step for each particle, and the log of the chance of stepping back over that of stepping there."""
         rng, count = self._rng, len(points)
-        way = np.array([kernel.way for kernel in kernels])[picks]
+        way = menu.way[picks]
         size = np.exp(np.array([tuning.log_size for tuning in tunings])[picks])
-        mask = self._masks(space, kernels, picks)
+        mask = self._masks(space, menu, picks)
 
         varied = (size * np.exp(0.5 * rng.normal(size=count)))[:, None]
         difference = space.difference(*points[rng.integers(count, size=(2, count))])
@@ -142,17 +154,14 @@ class Mover:
             steps[fresh], log_ratio[fresh] = fit.steps(points[fresh], np.minimum(size[fresh], 1), rng)
         return steps, log_ratio
 
-    def _masks(self, space: Space, kernels: list[Kernel], picks: np.ndarray) -> np.ndarray:
-        span = np.array([kernel.span for kernel in kernels])[picks, None]
-        static = np.array([kernel.block.static for kernel in kernels])[picks] & (
-            (span == "all") | (span == "static")
-        )
+    def _masks(self, space: Space, menu: _Menu, picks: np.ndarray) -> np.ndarray:
+        span = menu.span[picks, None]
         row = np.where(
             span == "last", space.rows - 1, self._rng.integers(max(space.rows, 1), size=span.shape)
         )
-        rows = (span == "all") | ((span != "static") & (np.arange(space.rows) == row))
-        step = np.array([kernel.block.step for kernel in kernels])[picks]
-        return np.concatenate([static, (rows[:, :, None] & step[:, None, :]).reshape(len(picks), -1)], axis=1)
+        rows = (span == "all") | (np.arange(space.rows) == row)
+        steps = rows[:, :, None] & menu.step[picks, None]
+        return np.concatenate([menu.static[picks], steps.reshape(len(picks), -1)], axis=1)
 
     def _discrete_steps(self, space: Space, points: np.ndarray, mask: np.ndarray) -> np.ndarray:
         """About one value of the block changes: to any other if they are few, or else by a step that can be long."""
@@ -222,8 +231,11 @@ def _tune(tunings: list[_Tuning], picks: np.ndarray, accepted: np.ndarray, dista
     tries, hits, totals = (
         np.bincount(picks, weights, len(tunings)) for weights in (None, accepted, distances)
     )
-    for index in np.flatnonzero(tries):
-        tuning, trust = tunings[index], tries[index] / (tries[index] + 4)
-        change = 2 * trust * (hits[index] / tries[index] - TARGET_ACCEPTANCE)
-        tuning.log_size = float(np.clip(tuning.log_size + change, -16, 0.5))
-        tuning.distance += 0.5 * trust * (totals[index] / tries[index] - tuning.distance)
+    for tuning, tried, hit, total in zip(
+        tunings, tries.tolist(), hits.tolist(), totals.tolist(), strict=True
+    ):
+        if tried:
+            trust = tried / (tried + 4)
+            change = 2 * trust * (hit / tried - TARGET_ACCEPTANCE)
+            tuning.log_size = min(max(tuning.log_size + change, -16), 0.5)
+            tuning.distance += 0.5 * trust * (total / tried - tuning.distance)

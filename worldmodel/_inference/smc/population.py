@@ -8,6 +8,7 @@ prior over the proposal for any latents that were proposed with them.
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from operator import itemgetter
 from typing import Any, NamedTuple
 
@@ -21,7 +22,7 @@ from ..problem import Data, Observations, Problem
 from ..scoring import Observation
 from ..weights import effective_size, largest_rise, log_mean, or_impossible, resample
 from .moves import Mover
-from .replay import DERIVED, EXCESS, LIKELIHOOD, PRIOR, Particle, Plan, Programs, Replayed
+from .replay import DERIVED, EXCESS, LIKELIHOOD, PRIOR, Packed, Particle, Plan, Programs, Replayed, Span
 from .space import SEEDS, Space
 
 DISTINCT_SHARE = 0.7  # with fewer distinct particles than this, they are moved
@@ -54,7 +55,7 @@ class Cloud(NamedTuple):
     """
 
     static: np.ndarray
-    anchor: list[np.ndarray]
+    anchor: Packed
     replayed: Replayed
     family: np.ndarray
 
@@ -81,14 +82,17 @@ class Population:
         self._count = settings.particles or (
             256 if numbers >= 256 else 1024 if structure.model.looped else 8192
         )
-        self._per_core = 2 ** int(math.log2(max(1, CHUNK_NUMBERS / max(numbers, 1))))
+        per_core = 2 ** int(math.log2(max(1, CHUNK_NUMBERS / max(numbers, 1))))
+        # With a window of one step, moves run no physics. A chunk's worth then takes less time than sharing it out.
+        is_light = self._capacity == 1 and self._count <= per_core
+        self._chunking = {"chunk": self._count} if is_light else {"per_core": per_core}
 
-        self._mover = Mover(self._rng)
+        self._mover, self._space = Mover(self._rng), lru_cache(8)(Space)
         self.time = self._filled = 0  # steps taken in, and how many of them are in the window
         self._frozen: list[tuple[np.ndarray, ...]] = []  # the rows that have left the window, and their terms
         self._summaries: list[Normal] = []  # of the static latents, after each row in the window
         self._summary: Normal | None = None  # and before its first
-        self._last_state: tuple[int, list[np.ndarray]] = 0, []  # and the time that it is of
+        self._last_state: tuple[int, Packed] = 0, {}  # and the time that it is of
         self._log_evidence, self._stages, self._least_effective = 0.0, 0, float(self._count)
 
     def begin(self, ahead: int) -> None:
@@ -97,18 +101,17 @@ class Population:
         A proposal has seen all the frames, so tempering from it to the first frame alone would waste it. If steps
         have no latents of their own, the first `ahead` of them are taken in at once.
         """
-        programs, model = self._programs, self._problem.structure.model
+        programs = self._programs
         static = self._map(programs.draw, self._seeds(), self._plan(0, 0))
         rows = np.zeros((self._count, self._capacity, programs.step.size + 1), static.dtype)
-        types = [like for like in model.state_types if like is not None] if self._capacity else []
-        anchor = [np.zeros((self._count, *like.shape), like.dtype) for like in types]
+        anchor = programs.blank_states(self._count) if self._capacity else {}
         if self._settings.proposal is not None and not programs.step.size and ahead <= self._capacity:
             self.series = self._problem.data.series if ahead else self.series
             self.time = self._filled = ahead
             rows[:, :ahead, -1] = self._seeds(ahead)
         replayed = self._map(programs.replay, Particle(static, rows, anchor), self._plan(0, self._filled))
         self._cloud = Cloud(static, anchor, replayed, np.arange(self._count))
-        self._static_spread = Space(programs.static).spread(static)
+        self._static_spread = self._space(programs.static).spread(static)
         self._step_spread = np.zeros(rows.shape[-1])
         self._temper(newest=0, with_static=True)
 
@@ -120,11 +123,11 @@ class Population:
         self._store(row)
         cloud, index = self._cloud, self._filled
         cloud.replayed.rows[:, index, -1] = self._seeds()
-        plan = self._plan(index, index + 1)._replace(resume=self.time > 0, extend=True)
+        plan = self._plan(index, index + 1, resume=self.time > 0, extend=True)
         new = self._map(self._programs.replay, Particle(cloud.static, cloud.replayed.rows, state), plan)
         new.row_terms[:, :index] = cloud.replayed.row_terms[:, :index]
         self._cloud = cloud._replace(replayed=new)
-        self._step_spread = Space(self._programs.step).spread(new.rows[:, index])
+        self._step_spread = self._space(self._programs.step).spread(new.rows[:, index])
         self.time, self._filled = self.time + 1, index + 1
         self._temper(newest=index, with_static=False)
         if self._settings.lag is not None:
@@ -139,7 +142,7 @@ class Population:
             rows, terms = (np.concatenate(parts, axis=1) for parts in zip(*self._frozen, window, strict=True))
             draws |= programs.step.batch_values(rows)
             draws |= programs.step_derived.batch_values(terms[..., DERIVED:])
-        state = self._state() if self.time else None
+        state = programs.unpack(self._state()) if self.time else None
         problem = replace(self._problem, rows=self.time)
         return Posterior._of(problem, draws, self._log_evidence, self._diagnostics(), _state=state)
 
@@ -151,6 +154,8 @@ class Population:
             terms += replayed.static_terms[:, :DERIVED] if with_static else 0
             return or_impossible(terms[:, LIKELIHOOD] + terms[:, EXCESS])
 
+        like = Particle(self._cloud.static, self._cloud.replayed.rows, self._cloud.anchor)
+        replay = self._programs.replay.prepared(like, self._plan(0, self._filled), **self._chunking)
         beta = 0.0
         for stage in range(MAX_STAGES):
             gains = evidence(self._cloud.replayed)
@@ -167,7 +172,7 @@ class Population:
             beta = 1.0 if rise == 1 - beta else beta + rise
             self._resample(rise * gains)
             if len(np.unique(self._cloud.family)) < DISTINCT_SHARE * self._count:
-                self._move(evidence, withheld=1 - beta)
+                self._move(replay, evidence, withheld=1 - beta)
             if beta == 1:
                 return
 
@@ -177,10 +182,15 @@ class Population:
         self._stages += 1
         self._cloud = jax.tree.map(itemgetter(resample(log_weights, self._rng)), self._cloud)
 
-    def _move(self, evidence: Callable[[Replayed], np.ndarray], withheld: float) -> None:
+    def _move(
+        self,
+        replay: Callable[[Particle], Replayed],
+        evidence: Callable[[Replayed], np.ndarray],
+        withheld: float,
+    ) -> None:
         """Metropolis moves on the joint density, less the share of the newest evidence that is `withheld`."""
         cloud, filled, programs = self._cloud, self._filled, self._programs
-        width, plan = cloud.static.shape[1], self._plan(0, filled)
+        width = cloud.static.shape[1]
 
         def log_target(static: np.ndarray, replayed: Replayed) -> np.ndarray:
             terms = replayed.row_terms[:, :filled, :DERIVED].sum(axis=1, dtype=float)
@@ -192,12 +202,12 @@ class Population:
         def evaluate(vectors: np.ndarray) -> tuple[np.ndarray, Replayed]:
             static, rows = vectors[:, :width], cloud.replayed.rows.copy()
             rows[:, :filled] = vectors[:, width:].reshape(rows[:, :filled].shape)
-            replayed = self._map(programs.replay, Particle(static, rows, cloud.anchor), plan)
+            replayed = replay(Particle(static, rows, cloud.anchor))
             return log_target(static, replayed), replayed
 
         gaps = any(seen.seen is not None for seen in (self._problem.data.static | self.series).values())
         seeds_matter = self._problem.structure.hidden or gaps
-        space = Space(
+        space = self._space(
             programs.static, programs.step, filled, seeds_matter=seeds_matter, slid=self._summary is not None
         )
         vectors = np.concatenate(
@@ -225,28 +235,28 @@ class Population:
         return terms
 
     def _static_spread_now(self) -> np.ndarray:
-        free = Space(self._programs.static, slid=True).real
+        free = self._space(self._programs.static, slid=True).real
         return np.where(free, self._cloud.static.std(axis=0, dtype=float), 0)
 
-    def _state(self) -> list[np.ndarray]:
+    def _state(self) -> Packed:
         """After the last step."""
         cloud = self._cloud
         if not self._filled:
             return cloud.replayed.state
         if self._last_state[0] == self.time:
             return self._last_state[1]
-        plan = self._plan(self._filled - 1, self._filled)._replace(resume=True, finish=True)
+        plan = self._plan(self._filled - 1, self._filled, resume=True, finish=True)
         particles = Particle(cloud.static, cloud.replayed.rows, cloud.replayed.state)
         self._last_state = self.time, self._map(self._programs.replay, particles, plan).state
         return self._last_state[1]
 
-    def _slide(self, state: list[np.ndarray]) -> None:
+    def _slide(self, state: Packed) -> None:
         """Freeze the window's first step, to make room."""
         cloud = self._cloud
         rows, row_terms = cloud.replayed.rows, cloud.replayed.row_terms
         anchor = state if self._capacity == 1 else cloud.replayed.state
         if self._capacity > 2:
-            plan = self._plan(0, 1)._replace(finish=True)
+            plan = self._plan(0, 1, finish=True)
             anchor = self._map(self._programs.replay, Particle(cloud.static, rows, cloud.anchor), plan).state
         self._frozen.append((rows[:, :1].copy(), row_terms[:, :1].copy()))
         replayed = cloud.replayed._replace(
@@ -266,22 +276,22 @@ class Population:
             if seen is not None:
                 seen[self._filled] = True if was_seen is None else was_seen
 
-    def _plan(self, first: int, last: int) -> Plan:
+    def _plan(self, first: int, last: int, **how: bool) -> Plan:
         data = Data(self._problem.data.arrays, self._problem.data.static, self.series)
         time = self.time - self._filled
-        return Plan(
-            data, self._shown, self._key, time, first, last, resume=time > 0, extend=False, finish=False
-        )
+        span = Span(time, first, last, resume=time > 0)._replace(**how)
+        return Plan(data, self._shown, self._key, np.array(span, np.int32))
 
     def _map(self, program: Any, particles: Any, plan: Plan) -> Any:
-        return program(particles, plan, per_core=self._per_core)
+        return program(particles, plan, **self._chunking)
 
     def _seeds(self, *shape: int) -> np.ndarray:
         return self._rng.integers(SEEDS, size=(self._count, *shape)).astype(np.float32)
 
     def _diagnostics(self) -> dict[str, Any]:
         cloud, layout = self._cloud, self._programs.static
-        continuous = [layout.indices[site.name] for site in layout.sites if site.kind != "discrete"]
+        frozen = ("discrete",) if self._summary is None else ("discrete", "pose")
+        continuous = [layout.indices[site.name] for site in layout.sites if site.kind not in frozen]
         counts = [len(np.unique(cloud.static[:, at.ravel()], axis=0)) for at in continuous]
         if any(site.kind != "discrete" for site in self._programs.step.sites) and self._filled:
             counts.append(len(np.unique(cloud.replayed.rows[:, self._filled - 1, :-1], axis=0)))

@@ -3,15 +3,20 @@
 A particle is a vector for the static latents and one for each step in a window. Each ends in a seed, from which
 come the draws that are not stored. Images are scored inside the loop and never leave it, so memory does not grow
 with particles × frames × pixels.
+
+Each array that enters or leaves a compiled call costs as much as rendering several frames, so a particle's state
+travels as one vector for each dtype, and a plan's numbers as one array.
 """
 
-from collections.abc import Callable, Mapping
+import math
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from operator import itemgetter
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float
 
 from ...batching._chunks import ChunkedMap
@@ -27,10 +32,32 @@ PRIOR, LIKELIHOOD, EXCESS, DERIVED = range(4)
 SoFar = tuple[Array, Array, list[Array]]  # the rows' terms, the rows, and the state
 
 
+Packed = dict[str, Any]  # a state's numbers, by dtype
+
+
 class Particle(NamedTuple):
     static: Float[Any, " static"]
     rows: Float[Any, "window step"]
-    state: list[Any]
+    state: Packed
+
+
+class Span(NamedTuple):
+    """Which steps a replay runs, and how.
+
+    Attributes:
+        time: The number of the step in the window's first row.
+        first, last: Run the rows from `first` up to but not including `last`.
+        resume: Start from the particle's state, and not from the episode's first carry.
+        extend: Draw these rows' latents anew.
+        finish: Work out the state after the last row too. Scoring does not need it, and physics is dear.
+    """
+
+    time: Any
+    first: Any
+    last: Any
+    resume: Any
+    extend: Any = False
+    finish: Any = False
 
 
 class Plan(NamedTuple):
@@ -39,29 +66,20 @@ class Plan(NamedTuple):
     Attributes:
         data: With the window's observations as its series.
         shown: What the proposal for the static latents is shown.
-        time: The number of the step in the window's first row.
-        first, last: Run the rows from `first` up to but not including `last`.
-        resume: Start from the particle's state, and not from the episode's first carry.
-        extend: Draw these rows' latents anew.
-        finish: Work out the state after the last row too. Scoring does not need it, and physics is dear.
+        span: The numbers of a `Span`.
     """
 
     data: Data
     shown: Any
     key: Any
-    time: Any
-    first: Any
-    last: Any
-    resume: Any
-    extend: Any
-    finish: Any
+    span: Any
 
 
 class Replayed(NamedTuple):
     static_terms: Float[Any, " terms"]
     row_terms: Float[Any, "window row_terms"]
     rows: Float[Any, "window step"]
-    state: list[Any]
+    state: Packed
 
 
 class Programs:
@@ -89,7 +107,8 @@ class Programs:
         )
         row_terms = jnp.zeros((len(particle.rows), DERIVED + self.step_derived.size))
         if rollout is None or not len(particle.rows):
-            return Replayed(static_terms, row_terms, particle.rows, [])
+            return Replayed(static_terms, row_terms, particle.rows, {})
+        span = Span(*plan.span[:3], *plan.span[3:] > 0)
 
         @jax.jit
         def step(index: Array, so_far: SoFar) -> SoFar:
@@ -101,12 +120,12 @@ class Programs:
             if self._step_proposal is not None:
                 carry = structure.model.with_state(rollout.carry, state)
                 guide = partial(self._step_proposal, carry, with_nan(seen))
-                proposed, log_proposal = _run_guide(guide, values, key, plan.extend)
-            redraw = {name: plan.extend for name in values if name not in proposed}
+                proposed, log_proposal = _run_guide(guide, values, key, span.extend)
+            redraw = {name: span.extend for name in values if name not in proposed}
             scorer, state = structure.step(
-                rollout, state, plan.time + index, values | proposed, seen, key, redraw=redraw
+                rollout, state, span.time + index, values | proposed, seen, key, redraw=redraw
             )
-            vector = vector.at[:-1].set(jnp.where(plan.extend, self.step.vector(scorer.values), vector[:-1]))
+            vector = vector.at[:-1].set(jnp.where(span.extend, self.step.vector(scorer.values), vector[:-1]))
             terms = _terms(scorer, self.step_derived, self.step.values(vector)[1], proposed, log_proposal)
             return row_terms.at[index].set(terms), rows.at[index].set(vector), state
 
@@ -116,15 +135,33 @@ class Programs:
                 return row_terms, rows, so_far[2]
 
             after: SoFar = jax.lax.cond(
-                plan.finish | (index < plan.last - 1), step, scored_only, index, so_far
+                span.finish | (index < span.last - 1), step, scored_only, index, so_far
             )
             return after
 
         state = jax.tree.map(
-            partial(jnp.where, plan.resume), particle.state, structure.model.state(rollout.carry)
+            partial(jnp.where, span.resume), self.unpack(particle.state), structure.model.state(rollout.carry)
         )
         first = row_terms, particle.rows, state
-        return Replayed(static_terms, *jax.lax.fori_loop(plan.first, plan.last, step_as_needed, first))
+        row_terms, rows, state = jax.lax.fori_loop(span.first, span.last, step_as_needed, first)
+        return Replayed(static_terms, row_terms, rows, _pack(state))
+
+    def blank_states(self, count: int) -> Packed:
+        packed = jax.eval_shape(_pack, self._state_types)
+        return {name: np.zeros((count, *like.shape), like.dtype) for name, like in packed.items()}
+
+    def unpack(self, packed: Packed) -> list[Any]:
+        """The leaves of one state, or of a batch of them."""
+        leaves, used = [], dict.fromkeys(packed, 0)
+        for like in self._state_types:
+            name = like.dtype.name
+            start, used[name] = used[name], used[name] + math.prod(like.shape)
+            leaves.append(packed[name][..., start : used[name]].reshape(packed[name].shape[:-1] + like.shape))
+        return leaves
+
+    @property
+    def _state_types(self) -> list[Any]:
+        return [like for like in self._structure.model.state_types if like is not None]
 
     def _propose(
         self, plan: Plan, values: dict[str, Array], key: Array, draw: bool
@@ -135,6 +172,11 @@ class Programs:
             proposed: tuple[dict[str, Array], Array] = self._proposal._propose(plan.shown, values, key, draw)
             return proposed
         return _run_guide(partial(self._proposal, with_nan(plan.shown)), values, key, draw)
+
+
+def _pack(state: Sequence[Array]) -> Packed:
+    names = {leaf.dtype.name for leaf in state}
+    return {n: jnp.concatenate([leaf.ravel() for leaf in state if leaf.dtype.name == n]) for n in names}
 
 
 def _run_guide(
