@@ -72,7 +72,9 @@ def memory(options):
         Path("/proc/self/clear_refs").write_text("5")  # forgets the peak so far
         wm.infer(episode, {"depth": depth}, wm.SMC(particles, moves=1), key=jax.random.key(options.seed))
         frames = particles * depth.nbytes / 1e6
-        print(f"{particles} particles: a peak of {megabytes('VmHWM'):.0f} MB; their frames are {frames:.0f} MB")
+        print(
+            f"{particles} particles: a peak of {megabytes('VmHWM'):.0f} MB; their frames are {frames:.0f} MB"
+        )
 
 
 def nuts(options):
@@ -100,7 +102,9 @@ def nuts(options):
 
 
 if __name__ == "__main__":
-    parts = {part.__name__.replace("_", "-"): part for part in (calibration, wrong_model, speed, memory, nuts)}
+    parts = {
+        part.__name__.replace("_", "-"): part for part in (calibration, wrong_model, speed, memory, nuts)
+    }
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("parts", nargs="*", default=list(parts))
     parser.add_argument("--trials", type=int, default=100)

@@ -17,8 +17,9 @@ import numpyro
 import numpyro.distributions as dist
 
 import worldmodel as wm
+from worldmodel_experiments.track.models import kicked, sensor
 
-FRAMES, MOVING = 100, 3
+FRAMES, MOVING, NOISE = 100, 3, 0.005
 SLIPPERY = {"mass": 1.0, "friction": 0.02, "restitution": 0.6, "actuated": True}
 BODIES = [
     wm.Body.box("crate", (0.2, 0.2, 0.2), **SLIPPERY),
@@ -57,36 +58,23 @@ def truth():
             "visible", (frame.segmentation[..., None] == jnp.arange(MOVING)[None, None]).any((0, 1))
         )
         numpyro.deterministic("pose", scene.pose)
-        numpyro.sample("depth", wm.DepthNoise(frame.depth, 0.005))
+        numpyro.sample("depth", wm.DepthNoise(frame.depth, NOISE))
         return advance(scene)
 
     wm.rollout(step, WORLD.scene(poses, velocity=jnp.pad(speeds, ((0, 0), (0, 1)))), FRAMES)
 
 
-def tracker(guess, push=0.06, twist=0.5, redundancy=4.0, sigma=0.02):
-    """The same physics, with a random kick before each frame that lets it follow what the frames show."""
+def tracker(guess):
+    """The same physics, with the kicks and the forgiving sensor of the `track` experiment."""
     poses = numpyro.sample("poses", wm.NormalPose(guess, 0.07, 0.35).to_event(1))
-    velocity = numpyro.sample("velocity", dist.Normal(0, 0.4).expand([MOVING, 2]).to_event(2))
 
     def step(scene, t):
-        kick = numpyro.sample(
-            "kick", dist.StudentT(3, 0, push * jnp.array([[1, 1, 0.3]] * MOVING)).to_event(2)
-        )
-        spin = numpyro.sample(
-            "spin", dist.StudentT(3, 0, twist * jnp.array([[0.3, 0.3, 1]] * MOVING)).to_event(2)
-        )
-        turn = wm.pose.quaternion_from_rotation_vector(2 * WORLD.dt * spin)
-        pose = wm.pose.make(
-            scene.position + 2 * WORLD.dt * kick, wm.pose.quaternion_multiply(turn, scene.quaternion)
-        )
-        scene = scene.replace(
-            pose=pose, velocity=scene.velocity + kick, angular_velocity=scene.angular_velocity + spin
-        )
-        numpyro.deterministic("pose", pose)
-        numpyro.sample("depth", wm.DepthNoise(look(scene).depth, sigma, outliers=0.01, redundancy=redundancy))
+        scene = kicked(scene, t, WORLD.dt)
+        numpyro.deterministic("pose", scene.pose)
+        numpyro.sample("depth", sensor(look(scene).depth, NOISE))
         return advance(scene)
 
-    wm.rollout(step, WORLD.scene(poses, velocity=jnp.pad(velocity, ((0, 0), (0, 1)))), FRAMES)
+    wm.rollout(step, WORLD.scene(poses), FRAMES)
 
 
 def episodes(seed, count):
@@ -117,18 +105,17 @@ def rough_guess(poses, rng):
     return wm.pose.make(poses[:, :3] + 0.1 * shift, wm.pose.quaternion_multiply(turn, poses[:, 3:]))
 
 
-def track(record, method, rng, tuning=()):
+def track(record, method, rng):
     """Frames per second, and each frame's error in metres and degrees, from only the frames up to it."""
     guess = rough_guess(record["pose"][0], rng)
     start = time.perf_counter()
-    live = method.start(tracker, key=jax.random.key(rng.integers(2**31)), args=(guess, *tuning))
-    latest = []
+    live = method.start(tracker, key=jax.random.key(rng.integers(2**31)), args=(guess,))
     for depth in record["depth"]:
         live.update({"depth": depth})
-        latest.append(live.posterior().draws["pose"][:, -1])
+    poses = live.posterior().draws["pose"]  # a lag of 1 freezes each row before the next frame comes
     rate = FRAMES / (time.perf_counter() - start)
     found = np.array(
-        [[wm.queries.mean_pose(body, draws[::4, i]) for i, body in enumerate(BODIES)] for draws in latest]
+        [[wm.queries.mean_pose(body, poses[::4, t, i]) for i, body in enumerate(BODIES)] for t in range(FRAMES)]
     )
     angles = [
         wm.queries.rotation_error(body, found[:, i], record["pose"][:, i]) for i, body in enumerate(BODIES)
@@ -136,23 +123,28 @@ def track(record, method, rng, tuning=()):
     return rate, np.linalg.norm(found[..., :3] - record["pose"][..., :3], axis=-1), np.degrees(angles).T
 
 
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--episodes", type=int, default=10)
-    parser.add_argument("--seed", type=int, default=0)
-    options = parser.parse_args()
-    method, rng = wm.SMC(64, moves=6, lag=1), np.random.default_rng(options.seed)
-    records = episodes(options.seed, options.episodes)
-    method.start(tracker, key=jax.random.key(0), args=(rough_guess(records[0]["pose"][0], rng),)).update(
-        {"depth": records[0]["depth"][0]}
-    )  # compiles
+def report(records, method, seed):
+    rng = np.random.default_rng(seed)
     rates, distances, angles = map(
         np.array, zip(*(track(record, method, rng) for record in records), strict=True)
     )
+    visible = np.array([record["visible"] for record in records])
     print(f"{len(records)} episodes, {np.median(rates):.1f} frames/s (slowest {rates.min():.1f})")
     for i, body in enumerate(BODIES):
         each = np.median(distances[..., i], axis=1), np.median(angles[..., i], axis=1)
         print(
             f"{body.name}: median {1000 * np.median(distances[..., i]):.1f} mm, {np.median(angles[..., i]):.1f}°; "
-            f"in its worst episode {1000 * each[0].max():.1f} mm, {each[1].max():.1f}°"
+            f"in its worst episode {1000 * each[0].max():.1f} mm, {each[1].max():.1f}°; "
+            f"over 5 cm off in {np.mean(distances[..., i][visible[..., i]] > 0.05):.1%} of the frames that show it",
+            flush=True,
         )
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--episodes", type=int, default=10)
+    parser.add_argument("--seed", type=int, default=0, help="the settings were chosen on seed 100")
+    options = parser.parse_args()
+    method, records = wm.SMC(64, moves=3, lag=1), episodes(options.seed, options.episodes)
+    track(records[0], method, np.random.default_rng(0))  # compiles
+    report(records, method, options.seed)

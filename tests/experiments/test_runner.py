@@ -53,7 +53,9 @@ def run(key, method, data: Data, offset: float = 0.0, label: str = "1e3"):
         notes=[label],
     )
 """
-CONFIG = "experiment: own_experiment.py:run\nmethod: {name: SMC, particles: 2048}\ndata: {reading: reading.txt}\n"
+CONFIG = (
+    "experiment: own_experiment.py:run\nmethod: {name: SMC, particles: 2048}\ndata: {reading: reading.txt}\n"
+)
 
 
 @pytest.fixture(scope="module")
@@ -80,7 +82,12 @@ def metrics(folder):
 
 def test_a_run_holds_the_answer_and_its_config_repeats_it(run, capsys):
     assert run("first", flags=["--seed", "3"]) == 0
-    assert metrics("first") == {"format_version": 1, "mean": pytest.approx(1, abs=0.06), "1e3": "1e3", "undefined": None}
+    assert metrics("first") == {
+        "format_version": 1,
+        "mean": pytest.approx(1, abs=0.06),
+        "1e3": "1e3",
+        "undefined": None,
+    }
     assert wm.Posterior.load("first/posterior.h5").draws["$x_$"].std() == pytest.approx(0.5**0.5, abs=0.05)
 
     assert run("again", config="first/config.yaml") == run("other") == 0

@@ -22,7 +22,9 @@ def run(out, *settings):
 def test_a_recording_gives_the_path_and_friction_of_a_ball_that_slides(tmp_path):
     """Until it rolls, a ball slows by μg. The recording is larger than the config's camera, and in millimetres."""
     times = 0.04 * np.arange(10)
-    path = np.stack([-0.4 + 2.5 * times - 0.15 * 9.81 * times**2 / 2, 0 * times + 0.03, 0 * times + 0.1], axis=1)
+    path = np.stack(
+        [-0.4 + 2.5 * times - 0.15 * 9.81 * times**2 / 2, 0 * times + 0.03, 0 * times + 0.1], axis=1
+    )
     world = wm.World([wm.Body.sphere("ball", 0.1)])
     camera = wm.Camera.look_at((0, -1.6, 1.1), (0, 0, 0.1), 640, 480, 50)
     (tmp_path / "depth").mkdir()
@@ -30,7 +32,9 @@ def test_a_recording_gives_the_path_and_friction_of_a_ball_that_slides(tmp_path)
         for index, position in enumerate(path):
             depth = np.asarray(render(world.scene(wm.pose.make(position)[None])).depth)
             Image.fromarray((1000 * depth).round().astype(np.uint16)).save(tmp_path / f"depth/{index}.png")
-    (tmp_path / "camera.json").write_text(json.dumps({k: getattr(camera, k) for k in ("fx", "fy", "cx", "cy")}))
+    (tmp_path / "camera.json").write_text(
+        json.dumps({k: getattr(camera, k) for k in ("fx", "fy", "cx", "cy")})
+    )
 
     data = f"data={{depth: {tmp_path}/depth, scale: 0.001, camera: {tmp_path}/camera.json}}"
     metrics = run(tmp_path / "out", data)

@@ -98,7 +98,7 @@ def run(
             "forecasts.csv": "\n".join(["probability,best_estimate,constant_velocity,touched", *rows, ""])
         },
         notes=[
-            f"The pictures and the posterior are of the least certain episode, whose forecast was {chances[shown]:.0%}.",
+            f"The pictures and the posterior are of the least certain episode, forecast at {chances[shown]:.0%}.",
             *(f"Inference warned in {len(doubts)} episodes. The first: {doubt}" for doubt in doubts[:1]),
         ],
     )

@@ -14,7 +14,10 @@ from .models import REACH, SPACING, TOLERANCE, Model
 from .observations import Observation
 from .voting import vote
 
-FEWEST, MOST = 512, 3072  # guesses to align. The more clutter there is, the more of them look good at a glance.
+FEWEST, MOST = (
+    512,
+    3072,
+)  # guesses to align. The more clutter there is, the more of them look good at a glance.
 RIVALS = 8
 CHANCE = 12.0  # the log odds that the best guess reaches in clutter that does not show the object
 TEMPERATURE = 4.0  # for the errors that even patches share

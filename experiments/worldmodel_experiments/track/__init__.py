@@ -48,7 +48,9 @@ def run(
         truth = wm.unstack(wm.simulate(film, film_key[None], args=(world, render, guess, frames, noise)))[0]
     video = truth["depth"] if data.depth is None else _recorded(data.depth, data, render.camera)
 
-    filtered = wm.infer(follow, {"depth": video}, method, key=follow_key, args=(world, render, guess, len(video), noise))
+    filtered = wm.infer(
+        follow, {"depth": video}, method, key=follow_key, args=(world, render, guess, len(video), noise)
+    )
     path = filtered.summary()["pose"]["mean"].astype(np.float32)
     fit = wm.SMC(fit_particles, moves=8)
     posterior = wm.infer(explain, {"position": path[..., :2]}, fit, key=explain_key, args=(world, path))
@@ -61,8 +63,12 @@ def run(
         if truth:
             metrics[f"{label} truth"] = np.append(truth["friction"], truth["restitution"])[index]
     if truth:
-        angles = [wm.queries.rotation_error(b, path[:, i], truth["pose"][:, i]) for i, b in enumerate(world.bodies)]
-        metrics["position error (mm)"] = 1000 * np.median(np.linalg.norm((path - truth["pose"])[..., :3], axis=-1))
+        angles = [
+            wm.queries.rotation_error(b, path[:, i], truth["pose"][:, i]) for i, b in enumerate(world.bodies)
+        ]
+        metrics["position error (mm)"] = 1000 * np.median(
+            np.linalg.norm((path - truth["pose"])[..., :3], axis=-1)
+        )
         metrics["rotation error (deg)"] = np.degrees(np.median(angles))
 
     inferred = np.asarray(jax.jit(jax.vmap(lambda poses: render(world.scene(poses)).depth))(path))

@@ -67,7 +67,9 @@ def explain(world: wm.World, path: jax.Array) -> None:
         )
         return world.step(steered)
 
-    wm.rollout(step, world.separate(world.scene(path[0], velocity=_flat(velocity), **materials(count))), len(path))
+    wm.rollout(
+        step, world.separate(world.scene(path[0], velocity=_flat(velocity), **materials(count))), len(path)
+    )
 
 
 def materials(count: int) -> dict[str, Any]:
