@@ -2,7 +2,8 @@
 
 Two boxes and a ball of 1 kg each start at sampled poses. Each of 20 steps of 0.04 s renders 64 × 64 depth,
 feeds it to a 4096-32-3 network, samples a force on the ball, and steps the physics. Each side runs in a
-process of its own, so that its time to a first result includes its imports and compiling.
+process of its own, so that its time to a first result includes its imports and compiling. Its caches are empty at
+first, and a second process then finds what the first left in them.
 """
 
 import argparse
@@ -74,7 +75,7 @@ def with_worldmodel(physics):
 
 
 def measure(side, out, started):
-    """Runs in the side's own process."""
+    """Runs in the side's own process. If `out` exists, this is the second run."""
     import jax
     import numpy as np
 
@@ -87,6 +88,9 @@ def measure(side, out, started):
     keys = jax.random.split(jax.random.key(0), SIDES[side])
     records = simulate(keys[: min(FIRST_BATCH, len(keys))])
     first = time.time() - started
+    if Path(out).exists():
+        print(json.dumps({"second": first}))
+        return
     np.savez(out, depth=[r["depth"][0] for r in records], positions=[positions(r) for r in records])
     if side.startswith("worldmodel"):
         simulate(keys)  # a larger batch may take a larger chunk
@@ -123,17 +127,30 @@ def compare(sides):
             # Batched stock mjx can hang unless XLA's thread pool is larger than the machine.
             pool = {} if side.startswith("worldmodel") else {"PJRT_NPROC": "8"}
             caches = {"XDG_CACHE_HOME": f"{folder}/{side}", "NUMBA_CACHE_DIR": f"{folder}/{side}"}
-            command = [sys.executable, __file__, "--measure", side, str(out), str(time.time())]
-            finished = subprocess.run(
-                command, env=os.environ | pool | caches, stdout=subprocess.PIPE, check=True
-            )
-            results[side] = json.loads(finished.stdout.splitlines()[-1])
+            results[side] = {}
+            for _ in range(2):
+                command = [sys.executable, __file__, "--measure", side, str(out), str(time.time())]
+                printed = subprocess.check_output(command, env=os.environ | pool | caches)
+                results[side] |= json.loads(printed.splitlines()[-1])
             with np.load(Path(folder) / f"{sides[0]}.npz") as first, np.load(out) as this:
                 check_same_work(first, this)
-    print(f"{'':20}{'episodes/s':>12}{'first result':>14}{sides[0] + ' is':>16}")
+    print(f"{'':20}{'episodes/s':>12}{'first run':>14}{'second run':>14}{sides[0] + ' is':>16}")
     for side, result in results.items():
         ratio = results[sides[0]]["rate"] / result["rate"]
-        print(f"{side:20}{result['rate']:12.1f}{result['first']:12.1f} s{ratio:15.1f}×")
+        print(
+            f"{side:20}{result['rate']:12.1f}{result['first']:12.1f} s{result['second']:12.1f} s{ratio:15.1f}×"
+        )
+
+
+def compare_help():
+    def seconds(*command):
+        start = time.perf_counter()
+        subprocess.run(command, capture_output=True, check=True)
+        return time.perf_counter() - start
+
+    ours = min(seconds(Path(sys.executable).with_name("worldmodel"), "--help") for _ in range(3))
+    theirs = min(seconds(sys.executable, "-c", "import jax, numpyro, brax") for _ in range(3))
+    print(f"worldmodel --help: {ours:.2f} s, which is {ours / theirs:.2f} of `import jax, numpyro, brax`")
 
 
 if __name__ == "__main__":
@@ -145,3 +162,4 @@ if __name__ == "__main__":
         measure(*options.measure[:2], float(options.measure[2]))
     else:
         compare(options.sides)
+        compare_help()

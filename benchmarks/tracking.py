@@ -115,7 +115,10 @@ def track(record, method, rng):
     poses = live.posterior().draws["pose"]  # a lag of 1 freezes each row before the next frame comes
     rate = FRAMES / (time.perf_counter() - start)
     found = np.array(
-        [[wm.queries.mean_pose(body, poses[::4, t, i]) for i, body in enumerate(BODIES)] for t in range(FRAMES)]
+        [
+            [wm.queries.mean_pose(body, poses[::4, t, i]) for i, body in enumerate(BODIES)]
+            for t in range(FRAMES)
+        ]
     )
     angles = [
         wm.queries.rotation_error(body, found[:, i], record["pose"][:, i]) for i, body in enumerate(BODIES)

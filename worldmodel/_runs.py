@@ -134,7 +134,7 @@ class _Dumper(yaml.SafeDumper):
     def analyze_scalar(self, scalar: str) -> Any:
         """Text such as 1e3 needs quotes in YAML 1.2, which PyYAML does not know."""
         analysis = super().analyze_scalar(scalar)
-        if self.event.tag.endswith(":str") and not scalar[:1].isalpha() and scalar[:1] != "/":  # type: ignore[attr-defined]
+        if self.event.tag.endswith(":str") and not scalar[:1].isalpha() and scalar[:1] != "/":  # type: ignore[union-attr]
             analysis.allow_block_plain = analysis.allow_flow_plain = False
         return analysis
 

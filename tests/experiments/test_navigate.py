@@ -1,36 +1,25 @@
 import csv
-import json
 
 import pytest
 
-from worldmodel._cli import main
 
-
-def run(folder, *overrides):
-    return main(
-        ["run", "navigate", "--out", str(folder), *(word for o in overrides for word in ("--set", o))]
-    )
-
-
-def test_the_planner_crosses_where_driving_straight_is_hit(tmp_path):
-    assert run(tmp_path, "parameters={episodes: 8, demonstrations: 4, steps: 60, epochs: 8}") == 0
-    metrics = json.loads((tmp_path / "metrics.json").read_text())
+def test_the_planner_crosses_where_driving_straight_is_hit(experiment, tmp_path):
+    metrics = experiment("navigate", "parameters={episodes: 8, demonstrations: 4, steps: 60, epochs: 8}")
     assert metrics["planner_success"] >= 7 / 8
     assert metrics["straight_success"] < metrics["policy_success"]
     assert metrics["straight_success"] <= 0.5
     assert metrics["tracking_error_mm"] < 10
     assert metrics["last_loss"] < metrics["first_loss"]
 
-    rows = list(csv.DictReader((tmp_path / "outcomes.csv").read_text().splitlines()))
+    rows = list(csv.DictReader((tmp_path / "out/outcomes.csv").read_text().splitlines()))
     assert len(rows) == 3 * 8
-    assert (tmp_path / "report.html").read_text().count("data:image/") == 4
-    assert (tmp_path / "policy.msgpack").stat().st_size > 100_000
+    assert (tmp_path / "out/report.html").read_text().count("data:image/") == 4
+    assert (tmp_path / "out/policy.msgpack").stat().st_size > 100_000
 
 
 @pytest.mark.parametrize(
     ("override", "message"),
     [("bodies.ball2.radius=0.3", "spheres of one size"), ("parameters.futures=500", "at most particles")],
 )
-def test_mistakes_are_named(tmp_path, capsys, override, message):
-    assert run(tmp_path, override) == 2
-    assert message in " ".join(capsys.readouterr().err.split())
+def test_mistakes_are_named(refusal, override, message):
+    assert message in refusal("navigate", override)

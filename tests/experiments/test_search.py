@@ -1,5 +1,4 @@
 import csv
-import json
 import math
 
 import jax
@@ -7,34 +6,18 @@ import numpy as np
 import pytest
 
 import worldmodel as wm
-from worldmodel._cli import main
 from worldmodel_experiments.search.room import Room
 
 
-def test_informed_views_find_the_ball_sooner_than_random_ones(tmp_path):
-    assert (
-        main(
-            [
-                "run",
-                "search",
-                "--out",
-                str(tmp_path),
-                "--set",
-                "parameters.scenes=5",
-                "--set",
-                "parameters.cells=36",
-            ]
-        )
-        == 0
-    )
-    metrics = json.loads((tmp_path / "metrics.json").read_text())
+def test_informed_views_find_the_ball_sooner_than_random_ones(experiment, tmp_path):
+    metrics = experiment("search", "parameters={scenes: 5, cells: 36}")
     assert metrics["informed_correct"] == metrics["random_correct"] == 1
     assert 1 <= metrics["informed_views"] <= 0.7 * metrics["random_views"]
 
-    rows = list(csv.DictReader((tmp_path / "views.csv").read_text().splitlines()))
+    rows = list(csv.DictReader((tmp_path / "out/views.csv").read_text().splitlines()))
     assert np.mean([int(row["random"]) for row in rows]) == metrics["random_views"]
-    assert wm.Posterior.load(tmp_path / "posterior.h5").draws["place"].std(axis=0).max() < 0.1
-    assert (tmp_path / "report.html").read_text().count("data:image/") == 4
+    assert wm.Posterior.load(tmp_path / "out/posterior.h5").draws["place"].std(axis=0).max() < 0.1
+    assert (tmp_path / "out/report.html").read_text().count("data:image/") == 4
 
 
 def test_a_view_that_tells_two_equal_guesses_apart_is_worth_one_bit():
@@ -53,6 +36,5 @@ def test_a_view_that_tells_two_equal_guesses_apart_is_worth_one_bit():
     ("override", "message"),
     [("bodies.ball=null", "a sphere to find"), ("parameters.cells=8", "more than the ball's radius")],
 )
-def test_mistakes_are_named(tmp_path, capsys, override, message):
-    assert main(["run", "search", "--out", str(tmp_path), "--set", override]) == 2
-    assert message in " ".join(capsys.readouterr().err.split())
+def test_mistakes_are_named(refusal, override, message):
+    assert message in refusal("search", override)

@@ -5,7 +5,6 @@ import pytest
 from PIL import Image
 
 import worldmodel as wm
-from worldmodel._cli import main
 
 # Round bodies and few frames, which compile and run far sooner than the config's own.
 SMALL = [
@@ -14,12 +13,7 @@ SMALL = [
 ]
 
 
-def run(out, *settings):
-    assert main(["run", "track", "--out", str(out), *(f"--set={s}" for s in (*SMALL, *settings))]) == 0
-    return json.loads((out / "metrics.json").read_text())
-
-
-def test_a_recording_gives_the_path_and_friction_of_a_ball_that_slides(tmp_path):
+def test_a_recording_gives_the_path_and_friction_of_a_ball_that_slides(experiment, tmp_path):
     """Until it rolls, a ball slows by μg. The recording is larger than the config's camera, and in millimetres."""
     times = 0.04 * np.arange(10)
     path = np.stack(
@@ -37,13 +31,13 @@ def test_a_recording_gives_the_path_and_friction_of_a_ball_that_slides(tmp_path)
     )
 
     data = f"data={{depth: {tmp_path}/depth, scale: 0.001, camera: {tmp_path}/camera.json}}"
-    metrics = run(tmp_path / "out", data)
+    metrics = experiment("track", *SMALL, data)
     found = np.loadtxt(tmp_path / "out/track_0.csv", delimiter=",", skiprows=1)
     np.testing.assert_allclose(found[:, 1:4], path, atol=0.015)
     assert metrics["ball friction"] == pytest.approx(0.15, abs=0.04)
 
 
-def test_a_simulated_video_is_followed(tmp_path):
-    metrics = run(tmp_path)
+def test_a_simulated_video_is_followed(experiment):
+    metrics = experiment("track", *SMALL)
     assert metrics["position error (mm)"] < 10
     assert abs(metrics["ball friction"] - metrics["ball friction truth"]) < 4 * metrics["ball friction sd"]

@@ -1,17 +1,18 @@
 """The convex shapes that stand in for a mesh in collisions."""
 
-import hashlib
-import os
-import tempfile
+import json
 from dataclasses import dataclass
 from importlib.metadata import version
-from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 from scipy.spatial import ConvexHull
 
 from worldmodel_renderers.shapes import Box, Capsule, Cylinder, Mesh, Sphere
+
+from .._cache import Cache
+
+CONVEX_PARTS = Cache("convex-parts")
 
 # The cost of a contact grows with these.
 MAX_CORNERS = 64
@@ -76,16 +77,13 @@ def convex_parts(mesh: Mesh) -> tuple[Hull, ...]:
         raise ImportError("concave=True needs CoACD: install worldmodel with its `concave` extra") from error
 
     settings = {"threshold": 0.05, "max_convex_hull": MAX_PARTS, "seed": 0}
-    recipe = repr((version("coacd"), settings)).encode()
-    digest = hashlib.sha256(recipe + mesh.vertices.tobytes() + mesh.faces.tobytes()).hexdigest()
-    path = _cache_folder() / "convex-parts" / f"{digest}.npz"
-    parts = _read_parts(path)
-    if parts is None:
+    recipe = repr((version("coacd"), settings)).encode() + mesh.vertices.tobytes() + mesh.faces.tobytes()
+    if (stored := CONVEX_PARTS.get(recipe)) is None:
         coacd.set_log_level("error")
         found = coacd.run_coacd(coacd.Mesh(mesh.vertices.astype(float), mesh.faces), **settings)
-        parts = [vertices for vertices, _ in found]
-        _write_parts(path, parts)
-    return tuple(simple_hull(part) for part in parts)
+        stored = json.dumps([vertices.tolist() for vertices, _ in found]).encode()
+        CONVEX_PARTS.put(recipe, stored)
+    return tuple(simple_hull(np.array(part)) for part in json.loads(stored))
 
 
 def _thickened(points: NDArray[np.float64]) -> NDArray[np.float64]:
@@ -96,25 +94,3 @@ def _thickened(points: NDArray[np.float64]) -> NDArray[np.float64]:
     for axis in axes[widths < least / 100]:
         points = np.concatenate([points - least / 2 * axis, points + least / 2 * axis])
     return points
-
-
-def _cache_folder() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "worldmodel"
-
-
-def _read_parts(path: Path) -> list[NDArray[np.float64]] | None:
-    try:
-        with path.open("rb") as file, np.load(file) as stored:
-            return list(stored.values())
-    except Exception:  # missing or damaged in any way, the entry is simply made again
-        return None
-
-
-def _write_parts(path: Path, parts: list[NDArray[np.float64]]) -> None:
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as file:
-            np.savez(file, *parts)
-        Path(file.name).replace(path)
-    except OSError:
-        pass  # a read-only home costs time, not correctness

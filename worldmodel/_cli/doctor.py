@@ -69,25 +69,28 @@ def _report_devices() -> bool:
 def _caches() -> Iterator[str]:
     import jax
 
-    from .._bodies.hulls import _cache_folder
+    from .._bodies.hulls import CONVEX_PARTS
+    from .._cache import cache_home
+    from ..batching._programs import PROGRAMS
 
-    programs = jax.config.jax_compilation_cache_dir  # type: ignore[attr-defined]
-    if not programs:
-        yield "compiled programs: off. Set JAX_COMPILATION_CACHE_DIR to keep them from run to run."
+    if own := jax.config.values["jax_compilation_cache_dir"]:
+        yield f"compiled programs, kept by JAX: {own if '://' in own else _contents(Path(own), '*')}"
     else:
-        yield f"compiled programs: {programs if '://' in programs else _contents(Path(programs), '*')}"
+        yield f"compiled programs: {_contents(PROGRAMS.folder, '*')}"
     package = util.find_spec("worldmodel_renderers")
     assert package is not None
     beside = Path(str(package.origin)).parent / "_raster"
     # These are the places that numba tries, in its order.
     kernels = os.environ.get("NUMBA_CACHE_DIR") or (
-        beside / "__pycache__" if os.access(beside, os.W_OK) else _cache_folder().parent / "numba"
+        beside / "__pycache__" if os.access(beside, os.W_OK) else cache_home() / "numba"
     )
     yield f"raster's kernels: {_contents(Path(kernels), '*.nb[ic]')}"
-    yield f"convex parts of meshes: {_contents(_cache_folder() / 'convex-parts', '*')}"
+    yield f"convex parts of meshes: {_contents(CONVEX_PARTS.folder, '*')}"
 
 
-def _contents(folder: Path, pattern: str) -> str:
+def _contents(folder: Path | None, pattern: str) -> str:
+    if folder is None:
+        return "off, as WORLDMODEL_CACHE is 0"
     sizes = [file.stat().st_size for file in folder.rglob(pattern) if file.is_file()]
     nearest = next(path for path in (folder, *folder.resolve().parents) if path.exists())
     held = f"{len(sizes):,} files, {_size(sum(sizes))}" if sizes else "empty"

@@ -49,7 +49,8 @@ def write_bop(manifest: dict[str, Any], records: Records, out: Path) -> int:
         carrier = None if mount is None else world.names.index(mount)
         return view_of(world.restore(scene), camera_pose, Light(), np.zeros(2, np.int32), carrier)[0]
 
-    images, targets, left_out, misfits = 0, 0, 0, []
+    images, targets, left_out = 0, 0, 0
+    misfits: list[Any] = []
     writer: _SceneWriter | None = None
     out.mkdir()
     with closing(_Painter(setup)) as painter, (out / "test_targets_bop19.json").open("w") as listing:
@@ -127,7 +128,9 @@ class _SceneWriter:
         for name in ("depth", "rgb", "mask", "mask_visib"):
             (folder / name).mkdir(parents=True)
 
-        cameras, poses, infos, targets, fitting = {}, {}, {}, [], 0
+        poses: dict[Any, Any] = {}
+        infos: dict[Any, Any] = {}
+        cameras, targets, fitting = {}, [], 0
         for step in range(steps):
             view = pick(views, slice(step, step + 1))
             drawn = self._painter.frame(view)
@@ -218,7 +221,7 @@ def _visibility(whole: np.ndarray, visible: np.ndarray, measured: np.ndarray) ->
         "px_count_all": int(total),
         "px_count_valid": int(np.count_nonzero(measured)),
         "px_count_visib": int(seen),
-        "visib_fract": float(seen / max(total, 1)),
+        "visib_fract": int(seen) / max(int(total), 1),
     }
 
 

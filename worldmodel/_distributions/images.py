@@ -47,7 +47,7 @@ class DepthNoise(Distribution):
     pytree_data_fields = ("depth", "sigma", "outliers", "missing", "clutter", "max_depth", "redundancy")
     pytree_aux_fields = ("_faults",)
     support = constraints.independent(constraints.real, 2)
-    skips_nan = True
+    _skips_nan = True
 
     def __init__(
         self,
@@ -126,7 +126,7 @@ class ColorNoise(Distribution):
     pytree_data_fields = ("color", "sigma", "outliers", "redundancy")
     pytree_aux_fields = ("_exact",)
     support = constraints.independent(constraints.real, 3)
-    skips_nan = True
+    _skips_nan = True
 
     def __init__(
         self,

@@ -12,13 +12,14 @@ from jaxtyping import Array
 
 from .. import _checks as checks
 from .._array_files import read_arrays, write_arrays
+from .._notebook import MOST_ROWS, table
 from .problem import Problem
 from .scoring import Observation
 
 if TYPE_CHECKING:
     from .amortized import PosteriorNetwork
 
-MOST_LINES = 40
+COLUMNS = ("", "mean", "sd", "5%", "95%")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -101,17 +102,30 @@ class Posterior:
             )
 
     def __repr__(self) -> str:
-        lines = [f"{'':24}" + "".join(f"{column:>11}" for column in ("mean", "sd", "5%", "95%"))]
-        for name, found in self.summary().items():
-            for index in np.ndindex(found["sd"].shape):
-                label = f"{name}{list(index) if index else ''}"
-                lines.append(
-                    f"{label:24}" + "".join(f"{found[c][index]:11.4g}" for c in ("mean", "sd", "5%", "95%"))
-                )
-        if len(lines) > MOST_LINES:
-            lines[MOST_LINES:] = [f"and {len(lines) - MOST_LINES} more: see summary()"]
-        title = f"Posterior from {self.diagnostics['method']}, {self._count} draws"
-        return "\n".join([title, *lines, *self.diagnostics["warnings"]])
+        lines = [
+            f"{name:24}" + "".join(f"{cell:>11}" for cell in cells)
+            for name, *cells in [COLUMNS, *self._rows()]
+        ]
+        if len(lines) > MOST_ROWS:
+            lines[MOST_ROWS:] = [f"and {len(lines) - MOST_ROWS} more: see summary()"]
+        return "\n".join([self._title, *lines, *self.diagnostics["warnings"]])
+
+    def _repr_html_(self) -> str:
+        return table(self._title, COLUMNS, self._rows(), self.diagnostics["warnings"])
+
+    def _rows(self) -> list[tuple[str, ...]]:
+        return [
+            (
+                f"{name}{list(index) if index else ''}",
+                *(f"{found[column][index]:.4g}" for column in COLUMNS[1:]),
+            )
+            for name, found in self.summary().items()
+            for index in np.ndindex(found["sd"].shape)
+        ]
+
+    @property
+    def _title(self) -> str:
+        return f"Posterior from {self.diagnostics['method']}, {self._count} draws"
 
     @property
     def _count(self) -> int:

@@ -121,7 +121,7 @@ def _log_prob(fn: Distribution, value: Array, seen: Array | None) -> Any:
     base = fn
     while isinstance(base, Independent | ExpandedDistribution):
         base = base.base_dist
-    if getattr(base.base_dist if isinstance(base, MaskedDistribution) else base, "skips_nan", False):
+    if getattr(base.base_dist if isinstance(base, MaskedDistribution) else base, "_skips_nan", False):
         return fn.log_prob(jnp.where(seen, value, jnp.nan))
     whole = seen.all(axis=tuple(range(seen.ndim - base.event_dim, seen.ndim)))
     harmless = jnp.where(

@@ -4,11 +4,14 @@ from dataclasses import dataclass
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Bool, Float, Int, UInt8
 
 from worldmodel_renderers import View
 
 from .._camera import Camera
+from .._notebook import pictures
+from .painting import PAINTERS
 
 
 @jax.tree_util.register_dataclass
@@ -37,6 +40,12 @@ class Frame:
     normals: Float[Array, "height width 3"] | None = None
     points: Float[Array, "height width 3"] | None = None
     flow: Float[Array, "height width 2"] | None = None
+
+    def _repr_html_(self) -> str:
+        """Each channel as a picture. A batch of frames shows its first."""
+        first = (0,) * np.ndim(self.valid)
+        channels = {name: image for name in PAINTERS if (image := getattr(self, name)) is not None}
+        return pictures({name: PAINTERS[name](np.asarray(image[first])) for name, image in channels.items()})
 
 
 DERIVED_FROM = {"color": ("rgb",), "points": ("depth",), "flow": ("depth", "segmentation")}

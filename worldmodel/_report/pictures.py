@@ -14,8 +14,8 @@ from PIL import Image, ImageDraw
 from .._camera import Camera
 from .._config import Config
 from .._render import renderer
+from .._render.painting import depth_colors, label_colors
 from .._world import World
-from .._world.scene_values import PALETTE
 from ..store import Episodes
 
 SHEET, ANIMATION = "contact_sheet.png", "animation.gif"
@@ -108,22 +108,9 @@ def _stored_videos(record: dict[str, Any], camera: Camera) -> list[Video]:
         if value.shape[-3:] == (*size, 3) and value.ndim <= 4 and value.dtype == np.uint8:
             videos.append(value.reshape(-1, *size, 3))
         elif value.shape[-2:] == size and value.ndim <= 3:
-            paint = _depth_colors if value.dtype.kind == "f" else _label_colors
+            paint = depth_colors if value.dtype.kind == "f" else label_colors
             videos.append(paint(value.reshape(-1, *size)))
     return videos
-
-
-def _depth_colors(depth: np.ndarray) -> Video:
-    """Near is light and far is dark. Pixels without a reading are black."""
-    measured = np.isfinite(depth) & (depth != 0)
-    near, far = np.percentile(depth[measured], (1, 90)) if measured.any() else (0, 1)
-    grey = np.where(measured, np.interp(depth, (near, far), (255, 50)), 0)
-    return grey.astype(np.uint8)[..., None].repeat(3, axis=-1)
-
-
-def _label_colors(labels: np.ndarray) -> Video:
-    colors = (255 * np.array(PALETTE)).astype(np.uint8)[labels.astype(int) % len(PALETTE)]
-    return np.where(labels[..., None] < 0, 0, colors)
 
 
 def _view(videos: Sequence[Video], step: int, caption: str) -> Image.Image:

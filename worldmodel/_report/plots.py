@@ -72,12 +72,12 @@ def marginals(
         before, after = (np.asarray(draws[name], float)[:, *index] for draws in (prior, posterior))
         for draws, label, color in ((before, "prior", PRIOR), (after, "posterior", POSTERIOR)):
             draws = draws[np.isfinite(draws)]
-            span = np.quantile(draws, (0.002, 0.998)) if len(draws) else (0, 1)
+            low, high = np.quantile(draws, (0.002, 0.998)) if len(draws) else (0, 1)
             bins = int(np.clip(math.sqrt(len(draws)), 5, 20))
-            counts, edges = np.histogram(draws, bins, _widened(*span, least=np.nanstd(before) / 30))
+            counts, edges = np.histogram(draws, bins, _widened(low, high, least=np.nanstd(before) / 30))
             axes.stairs(counts / max(1, counts.max()), edges, fill=True, color=color, alpha=0.85, label=label)
         if name in truth:
-            axes.axvline(np.asarray(truth[name], float)[index], color=TRUTH, ls="--", lw=1, label="truth")
+            axes.axvline(float(np.asarray(truth[name])[index]), color=TRUTH, ls="--", lw=1, label="truth")
         title = f"{name}{list(index) if index else ''}\n{after.mean():.3g} ± {after.std():.2g}"
         axes.set_title(title, fontsize=9, parse_math=False)
         axes.tick_params(labelsize=8, left=False, labelleft=False)

@@ -14,6 +14,7 @@ from jax.typing import ArrayLike
 
 from .. import _checks as checks
 from .._bodies import Body
+from .._notebook import table
 from .._physics import Linkage, Physics, free_body_physics, load_linkage
 from .._scene import Scene
 from .._scene_dict import scene_fields
@@ -159,6 +160,21 @@ class World:
         """
         self._check_scene(scene)
         return scene.replace(**self._changes(scene, self._force(action)))
+
+    def _repr_html_(self) -> str:
+        rows = [
+            (
+                body.name,
+                body.shape,
+                "from its volume" if body.mass is None else f"{body.mass:g}",
+                f"{body.friction:g}",
+                f"{body.restitution:g}",
+                "fixed" if body.fixed else "actuated" if body.actuated else "free",
+            )
+            for body in self.bodies
+        ]
+        caption = f"World with {self.physics} physics, steps of {self.dt:g} s, and {'a' if self.floor else 'no'} floor"
+        return table(caption, ("body", "shape", "mass (kg)", "friction", "restitution", "moves"), rows)
 
     def _force(self, action: ArrayLike | None) -> jax.Array:
         shape = self.action_shape

@@ -20,6 +20,7 @@ from jax.sharding import Mesh, NamedSharding
 from .. import _checks as checks
 from ._arguments import is_key
 from ._host_errors import original_errors
+from ._programs import compile_cached
 
 # Samples for each device. On the CPU a small chunk stays in cache; an accelerator needs many to be busy.
 CPU_CHUNK = 64
@@ -178,7 +179,7 @@ class ChunkedMap:
             )
             shardings = tuple(NamedSharding(mesh, spec) for spec in split)
             lowered = jax.jit(batch, in_shardings=shardings).lower(data, shared)
-            self._programs[key] = lowered.compile(_compiler_options(mesh))
+            self._programs[key] = compile_cached(lowered, mesh.devices.flat[0])
         return self._programs[key]
 
 
@@ -234,13 +235,6 @@ def _in_order(run: Callable[[Any], Any], pieces: Iterable[Any], workers: int) ->
 def _pool(workers: int, process: int) -> ThreadPoolExecutor:
     """Threads last from call to call, but do not survive a fork."""
     return ThreadPoolExecutor(workers, "worldmodel-chunks")
-
-
-def _compiler_options(mesh: Mesh) -> dict[str, Any]:
-    """On the CPU, jaxlib 0.10 can get a sum of sums wrong when it hands both to YNNPACK. Products are safe."""
-    if mesh.devices.flat[0].platform == "cpu" and jax.__version_info__ < (0, 12):
-        return {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"}
-    return {}
 
 
 def _is_small(leaf: Any) -> bool:

@@ -79,7 +79,7 @@ class BatchAxis:
                 local = jax.lax.all_gather(args[0], self.name)
                 rows = jax.lax.all_gather(local, DEVICE_AXIS, tiled=True)[: self.size]
                 gathered = jnp.moveaxis(rows, 0, params["all_gather_dimension"])
-                return [gathered.reshape(equation.outvars[0].aval.shape)]
+                return [gathered.reshape(equation.outvars[0].aval.shape)]  # type: ignore[attr-defined]
             case "psum":  # a copy changes a sum, though not a maximum
                 real = jax.lax.axis_index(both) < self.size
                 args = [jnp.where(real, value, jnp.zeros_like(value)) for value in args]

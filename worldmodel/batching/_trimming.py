@@ -62,13 +62,13 @@ class Trimmer:
 
     def result(self, row: int, lengths: Lengths) -> Any:
         constants, cuts = self._cuts[lengths]
-        return constants.join([array[row, *cut] for array, cut in cuts])
+        return constants.join([array[row, *cut] for array, cut in cuts])  # type: ignore[index]
 
     def _following_axes(
         self, real: Set[Lengths], outline: Callable[[Lengths], Outline]
     ) -> dict[tuple[str, int], int] | None:
         """The dimension of each padded axis, from one trace for each dimension. `None` if more than shapes change."""
-        follows = {}
+        follows: dict[tuple[str, int], int] = {}
         for dimension, size in enumerate(self._padded):
             shorter = {lengths[dimension] for lengths in real} - {size}
             if not shorter:

@@ -180,7 +180,8 @@ def _inline(sample: Sample, rows: list[Any], shared: list[Any], options: Options
     def fn(rows: list[Any]) -> Result:
         return sample(rows, shared)
 
-    chunk, operations = min(options.chunk or size, size), ()
+    chunk = min(options.chunk or size, size)
+    operations: tuple[str, ...] = ()
     if chunk < size or jax.tree.leaves(sample.out_axes.join([]), is_leaf=lambda axis: axis is None) != [0]:
         operations = inspect(lambda rows, _: fn(rows), shaped(rows, ()), (), name, size).operations
     if chunk == size:

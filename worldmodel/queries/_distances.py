@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -45,7 +46,7 @@ def contains(shape: Collider, point: Point) -> Bool[Array, ""]:
 def least_value(function: Callable[[Array], Scalar]) -> Scalar:
     """The minimum over [0, 1] of a function with one valley, by golden-section search."""
 
-    def narrow(state: tuple[Array, ...], _: None) -> tuple[tuple[Array, ...], None]:
+    def narrow(state: Any, _: None) -> tuple[Any, None]:
         # `best` is the inner point nearer to `near`, and `other` the one nearer to `far`.
         near, far, best, lowest = state
         other = near + GOLDEN * (far - near)

@@ -52,7 +52,7 @@ def run(
     train, test, truth = _tosses(data_key, world, data, tosses)
 
     gravity, center = fit_flights(train, -np.asarray(world.gravity)[2], edge)
-    world = replace(world, bodies=[replace(world.bodies[0], center_of_mass=center)], gravity=gravity)
+    world = replace(world, bodies=[replace(world.bodies[0], center_of_mass=center.tolist())], gravity=gravity)
     rest_height = np.median([toss.landing.pose[-1, 2] for toss in train]).astype(np.float32)
     durations = [min(toss.elapsed[-1], MOST_SECONDS) for toss in train]
 

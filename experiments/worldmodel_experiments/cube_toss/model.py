@@ -25,7 +25,7 @@ CONTACT_NOISE = (0.15, 0.05)  # relative friction, and restitution, for each ste
 
 
 def edge_of(world: wm.World) -> float:
-    size = getattr(world.bodies[0].shape, "size", ())
+    size: tuple[float, ...] = getattr(world.bodies[0].shape, "size", ())
     if len(world.bodies) != 1 or len(set(size)) != 1:
         raise ValueError("cube_toss needs one body, a box with three equal edges")
     return float(size[0])

@@ -58,7 +58,8 @@ def _search(dataset: BopDataset, most: int | None, seed: int) -> wm.Result:
     images = dataset.images[:most]
     results = ["scene_id,im_id,obj_id,score,R,t,time"]
     errors = ["scene_id,im_id,obj_id,visible,score,error_mm,correct"]
-    outcomes, confidences, figures = [], [], {}
+    outcomes, confidences = [], []
+    figures: dict[str, np.ndarray] = {}
     for image in images:
         models = {number: model_of(number) for number in image.targets}
         start = time.perf_counter()

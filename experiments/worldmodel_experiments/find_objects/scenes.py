@@ -58,7 +58,8 @@ def _write_scene(
     for index, mesh in enumerate(meshes):
         # A real thing is never quite its mesh.
         warp = 0.005 * mesh.scale * np.sin(mesh.vertices @ rng.normal(0, 5 / mesh.scale, (3, 3)))
-        real = trimesh.Trimesh(mesh.vertices + warp, mesh.faces, visual=mesh.visual.copy(), process=False)
+        real = mesh.copy()
+        real.vertices = mesh.vertices + warp
         real.export(folder / "body.ply")
         bodies.append(wm.Body.mesh(str(index), folder / "body.ply"))
     (folder / "body.ply").unlink()

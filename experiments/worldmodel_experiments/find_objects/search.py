@@ -93,12 +93,12 @@ def choose(
     free = {number: np.ones(len(found.poses), bool) for number, found in candidates.items()}
     explained, chosen = np.zeros(seen.depth.size), []
     while open_ := [number for number in +left if free[number].any()]:
-        logits = {n: np.where(free[n], candidates[n].logits(explained), -np.inf) for n in open_}
-        number = max(open_, key=lambda n: logits[n].max())
-        best = int(logits[number].argmax())
+        offers = {n: np.where(free[n], candidates[n].logits(explained), -np.inf) for n in open_}
+        number = max(open_, key=lambda n: offers[n].max())
+        best = int(offers[number].argmax())
         left[number] -= 1
         free[number] &= ~_same(models[number], candidates[number].poses, best)
-        chosen.append((number, best, expit(logits[number][best])))
+        chosen.append((number, best, expit(offers[number][best])))
         explained += chosen[-1][2] * candidates[number].pixels(best, seen)
 
     estimates = []
@@ -128,7 +128,8 @@ def _best(model: Model, poses: np.ndarray, scores: np.ndarray, count: int, apart
     """The `count` that score highest and are so many diameters apart."""
     poses = poses[np.argsort(-scores, kind="stable")][: 10 * count]
     marks = moved(poses, model.sparse.points[:6]).reshape(len(poses), -1) / model.diameter
-    fresh, kept = np.ones(len(poses), bool), []
+    fresh = np.ones(len(poses), bool)
+    kept: list[np.intp] = []
     while len(kept) < count and fresh.any():
         kept.append(fresh.argmax())
         fresh[fresh] = ((marks[fresh] - marks[kept[-1]]) ** 2).sum(axis=1) > 6 * apart**2

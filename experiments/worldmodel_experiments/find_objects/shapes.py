@@ -33,7 +33,7 @@ def _assembly(rng: np.random.Generator) -> trimesh.Trimesh:
         )
         part.vertices = turn.apply(np.array(part.vertices)) + rng.uniform(-0.45, 0.45, 3) * trunk
         parts.append(part)
-    return trimesh.util.concatenate(parts)
+    return sum(parts[1:], parts[0])
 
 
 def _part(rng: np.random.Generator, size: np.ndarray) -> trimesh.Trimesh:
@@ -61,7 +61,7 @@ def _mug(rng: np.random.Generator) -> trimesh.Trimesh:
     handle = trimesh.creation.torus(0.26, 0.07, 20, 8)
     handle.vertices = Rotation.from_euler("x", np.pi / 2).apply(np.array(handle.vertices))
     handle.apply_translation(((foot + lip) / 2 + 0.24, 0, 0.55))
-    return trimesh.util.concatenate([trimesh.creation.revolve(profile, sections=24).subdivide(), handle])
+    return trimesh.creation.revolve(profile, sections=24).subdivide() + handle
 
 
 def _bottle(rng: np.random.Generator) -> trimesh.Trimesh:

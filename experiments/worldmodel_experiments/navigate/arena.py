@@ -107,7 +107,7 @@ class Arena:
         return float(arrival), wm.queries.collision_time(self.world, self.robot.name)(record)
 
 
-def any_velocity(luck: Array) -> Array:
+def any_velocity(luck: Any) -> Array:
     """An obstacle's velocity under the prior, from two uniform numbers."""
     slowest, fastest = OBSTACLE_SPEED
     speed, heading = slowest + (fastest - slowest) * luck[..., 0], 2 * np.pi * luck[..., 1]

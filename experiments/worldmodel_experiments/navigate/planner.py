@@ -66,11 +66,11 @@ def costs(arena: Arena, futures: dict[str, Any], robot: Robot) -> Array:
         return jax.nn.sigmoid(2 * (1 - jax.vmap(clearance)(futures) / MARGIN)).mean()
 
     def cost(plan: Array) -> Array:
-        _, places = jax.lax.scan(step, robot, jnp.where(np.arange(steps) < soon, *plan))
+        _, places = jax.lax.scan(step, robot, jnp.where(np.arange(steps) < soon, plan[0], plan[1]))
         path = jnp.column_stack([jnp.concatenate([robot.position[None], places]), np.full(steps + 1, radius)])
         # A risk that lies near counts twice, as there is no time left to plan round it.
         return jnp.linalg.norm(places - robot.goal[None], axis=1).mean() + DETOUR * (
             risk(path) + risk(path[: soon + 1])
         )
 
-    return jax.vmap(cost)(PLANS).reshape(len(SPEEDS), -1).min(axis=1)
+    return jax.vmap(cost)(jnp.asarray(PLANS)).reshape(len(SPEEDS), -1).min(axis=1)

@@ -48,7 +48,7 @@ class Room:
     def scene(self, screens: Any, place: Any) -> wm.Scene:
         x, y, heading = jnp.concatenate([jnp.append(place, 0)[None], screens]).T
         z = np.append(self.radius, self.sizes[:, 2] / 2)
-        turns = wm.pose.quaternion_from_rotation_vector(jnp.outer(heading, np.array([0, 0, 1])))
+        turns = wm.pose.quaternion_from_rotation_vector(jnp.outer(heading, jnp.array([0, 0, 1])))
         return self.world.scene(wm.pose.make(jnp.stack([x, y, z], axis=1), turns))
 
     def prior(self) -> wm.Scene:

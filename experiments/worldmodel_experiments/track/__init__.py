@@ -55,7 +55,7 @@ def run(
     fit = wm.SMC(fit_particles, moves=8)
     posterior = wm.infer(explain, {"position": path[..., :2]}, fit, key=explain_key, args=(world, path))
 
-    metrics = {}
+    metrics: dict[str, float] = {}
     labels = [*(f"{name} friction" for name in world.names), "restitution"]
     found = np.column_stack([posterior.draws["friction"], posterior.draws["restitution"]])
     for index, label in enumerate(labels):

@@ -94,7 +94,7 @@ def kicked(scene: wm.Scene, t: jax.Array, dt: float) -> wm.Scene:
     )
 
 
-def sensor(depth: jax.Array, noise: float) -> wm.DepthNoise:
+def sensor(depth: Any, noise: float) -> wm.DepthNoise:
     """Far more forgiving than the camera, as a smooth likelihood needs fewer stages of tempering."""
     return wm.DepthNoise(depth, 3 * noise, outliers=0.01, missing=0.01, redundancy=depth.size / 1024)
 

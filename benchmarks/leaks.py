@@ -1,0 +1,52 @@
+"""100,000 episodes in one process, in 100 rounds that each make a renderer and close it (Linux only).
+
+A new renderer makes a new episode, so every round also traces and loads a program, and should leave none behind.
+"""
+
+import argparse
+import gc
+import os
+import resource
+from pathlib import Path
+
+import jax
+import numpyro
+
+import worldmodel as wm
+
+WORLD = wm.World([wm.Body.box("crate", (0.2, 0.2, 0.2)), wm.Body.sphere("ball", 0.1)])
+CAMERA = wm.Camera.look_at((0, -1.6, 1.1), (0, 0, 0.1), 64, 64)
+ANYWHERE = wm.UniformPose((-0.5, -0.5, 0.2), (0.5, 0.5, 0.5)).expand([2])
+
+
+def one_round(number, episodes):
+    with wm.renderer(WORLD, CAMERA, channels=["depth"]) as render:
+
+        def step(scene, t):
+            numpyro.deterministic("depth", render(scene).depth)
+            return WORLD.step(scene)
+
+        def episode():
+            wm.rollout(step, WORLD.scene(numpyro.sample("poses", ANYWHERE)), 5)
+
+        records = wm.unstack(wm.simulate(episode, jax.random.split(jax.random.key(number), episodes)))
+    assert len(records) == episodes
+
+
+def held():
+    gc.collect()
+    pages = int(Path("/proc/self/statm").read_text().split()[1])
+    return pages * resource.getpagesize() / 1e6, *(len(os.listdir(f"/proc/self/{n}")) for n in ("task", "fd"))  # noqa: PTH208
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=100)
+    rounds = parser.parse_args().rounds
+    for number in range(1, rounds + 1):
+        one_round(number, 1000)
+        if number % (rounds // 10) == 0:
+            print(
+                "{:7,} episodes: {:5.0f} MB, {} threads, {} open files".format(1000 * number, *held()),
+                flush=True,
+            )

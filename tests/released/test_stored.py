@@ -1,0 +1,69 @@
+"""Files as each format version wrote them. They must keep opening, so none is ever made again: add new ones beside them.
+
+The data sets are of a ball that drifts. The others are of a mass with a standard normal prior, read as 1 with noise of 1.
+"""
+
+import json
+import shutil
+from pathlib import Path
+
+import jax
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+import pytest
+
+import worldmodel as wm
+from worldmodel._cli import main
+
+STORED = Path(__file__).with_name("stored")
+
+
+def weighing():
+    numpyro.sample("reading", dist.Normal(numpyro.sample("mass", dist.Normal()), 1))
+
+
+def assert_is_the_posterior(draws):
+    np.testing.assert_allclose([draws.mean(), draws.std()], [0.5, 0.5**0.5], atol=0.15)
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_data_set_opens_and_exports(version, tmp_path):
+    episodes = wm.store.open(STORED / f"episodes-{version}")
+    assert (episodes.manifest["format_version"], len(episodes)) == (version, 3)
+    for record in episodes:
+        expected = record["start"] + np.array([0, 0.25])
+        np.testing.assert_allclose(record["scene"]["ball"]["position"][:, 0], expected, atol=1e-6)
+        assert not record["diverged"]
+    assert (
+        main(["export", str(STORED / f"episodes-{version}"), "--format=jsonl", f"--out={tmp_path}/new"]) == 0
+    )
+    assert len((tmp_path / "new").read_text().splitlines()) == 6
+
+
+def test_json_lines_restore_their_scenes():
+    line = json.loads((STORED / "scenes-1.jsonl").read_text().splitlines()[1])
+    scene = wm.World([wm.Body.sphere("ball", 0.1)]).restore(line["scene"])
+    assert scene.position[0, 0] == pytest.approx(wm.store.open(STORED / "episodes-2")[0]["start"] + 0.25)
+
+
+def test_a_posterior_opens():
+    posterior = wm.Posterior.load(STORED / "run-1/posterior.h5")
+    assert_is_the_posterior(posterior.draws["mass"])
+    assert posterior.log_evidence == pytest.approx(dist.Normal(0, 2**0.5).log_prob(1.0), abs=0.1)
+
+
+def test_a_network_answers():
+    network = wm.PosteriorNetwork.load(STORED / "network-1.h5")
+    assert_is_the_posterior(
+        wm.infer(weighing, {"reading": 1.0}, network, key=jax.random.key(0)).draws["mass"]
+    )
+
+
+def test_a_run_shows_and_its_config_runs_again(tmp_path, capsys, monkeypatch):
+    assert main(["show", str(STORED / "run-1")]) == 0
+    assert capsys.readouterr().out.startswith("mass  0.")
+    monkeypatch.syspath_prepend(STORED)
+    config = shutil.copy(STORED / "run-1/config.yaml", tmp_path)
+    assert main(["run", str(config), f"--out={tmp_path}/again"]) == 0
+    assert_is_the_posterior(wm.Posterior.load(tmp_path / "again/posterior.h5").draws["mass"])

@@ -1,0 +1,88 @@
+import os
+from concurrent.futures import ThreadPoolExecutor
+
+import jax
+import numpy as np
+import pytest
+
+import worldmodel as wm
+from worldmodel import _cache
+from worldmodel._cache import Cache
+from worldmodel.batching import _programs
+
+CACHE = Cache("things")
+
+
+@pytest.fixture(autouse=True)
+def home(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setattr(_programs, "WORTH_KEEPING", 0)
+    return tmp_path
+
+
+def shifted(by, factor=2.0):
+    """A new function each time, so that nothing in this process remembers it. `by` is known only to the host."""
+    host = wm.host_function(lambda x: x + np.float32(by), jax.ShapeDtypeStruct((), np.float32))
+    return wm.batching.vmap(lambda x: factor * host(x))(np.arange(4, dtype=np.float32)).tolist()
+
+
+def files():
+    return {path.name: path.stat().st_ino for path in _programs.PROGRAMS.folder.iterdir()}
+
+
+def test_a_stored_program_calls_the_host_function_of_today():
+    assert shifted(1) == [2, 4, 6, 8]
+    stored = files()
+    assert len(stored) == 1
+    assert shifted(10) == [20, 22, 24, 26]
+    assert files() == stored  # compiling would have written a new file
+    assert shifted(10, factor=3.0) == [30, 33, 36, 39]
+    assert len(files()) == 2
+
+
+def test_a_damaged_program_is_compiled_again():
+    shifted(1)
+    (path,) = _programs.PROGRAMS.folder.iterdir()
+    whole = path.read_bytes()
+    path.write_bytes(whole[:-100])
+    assert shifted(1) == [2, 4, 6, 8]
+    assert path.stat().st_size > len(whole) - 50
+
+
+def test_another_processor_has_programs_of_its_own(monkeypatch):
+    shifted(1)
+    monkeypatch.setattr(_programs, "_processor", lambda: "another")
+    shifted(1)
+    assert len(files()) == 2
+
+
+def test_it_can_be_off_or_impossible(home, monkeypatch):
+    monkeypatch.setenv("WORLDMODEL_CACHE", "0")
+    assert shifted(1) == [2, 4, 6, 8]
+    assert not list(home.iterdir())
+    monkeypatch.delenv("WORLDMODEL_CACHE")
+    (home / "worldmodel").write_text("a file in the folder's place")
+    assert shifted(1) == [2, 4, 6, 8]
+
+
+def test_readers_see_a_whole_entry_while_others_write_it():
+    entries = [bytes([value]) * 200_000 for value in range(8)]
+
+    def write_and_read(entry):
+        CACHE.put(b"one", entry)
+        return CACHE.get(b"one")
+
+    with ThreadPoolExecutor(8) as pool:
+        assert set(pool.map(write_and_read, entries * 10)) <= set(entries)
+    assert len(list(CACHE.folder.iterdir())) == 1
+
+
+def test_the_entry_unused_for_longest_is_dropped(monkeypatch):
+    monkeypatch.setattr(_cache, "MOST_BYTES", 2500)
+    for recipe in (b"used", b"unused"):
+        CACHE.put(recipe, bytes(1000))
+    for path in CACHE.folder.iterdir():
+        os.utime(path, (0, 0))
+    CACHE.get(b"used")
+    CACHE.put(b"new", bytes(1000))
+    assert [CACHE.get(recipe) is not None for recipe in (b"used", b"unused", b"new")] == [True, False, True]

@@ -1,0 +1,70 @@
+"""Bytes that are slow to make, kept on disk. A cache that is missing, damaged or read-only costs time and no more.
+
+Entries appear by renaming and carry a checksum, so any number of processes can share a cache.
+"""
+
+import hashlib
+import os
+import tempfile
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+MOST_BYTES = 2**31  # in each cache
+CHECKSUM_BYTES = hashlib.sha256().digest_size
+
+
+def cache_home() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+
+
+@dataclass(frozen=True)
+class Cache:
+    """Entries are found by a recipe, which must hold all that they depend on."""
+
+    name: str
+
+    @property
+    def folder(self) -> Path | None:
+        """None if the user has turned caching off."""
+        return None if os.environ.get("WORLDMODEL_CACHE") == "0" else cache_home() / "worldmodel" / self.name
+
+    def get(self, recipe: bytes) -> bytes | None:
+        if self.folder is None:
+            return None
+        path = self.folder / _file_name(recipe)
+        try:
+            stored = path.read_bytes()
+        except OSError:
+            return None
+        with suppress(OSError):
+            os.utime(path)  # the entries that were used last are dropped last
+        checksum, entry = stored[:CHECKSUM_BYTES], stored[CHECKSUM_BYTES:]
+        return entry if hashlib.sha256(entry).digest() == checksum else None
+
+    def put(self, recipe: bytes, entry: bytes) -> None:
+        if self.folder is None:
+            return
+        with suppress(OSError):
+            self.folder.mkdir(0o700, parents=True, exist_ok=True)  # an entry may be machine code
+            with tempfile.NamedTemporaryFile(dir=self.folder, delete=False) as file:
+                try:
+                    file.write(hashlib.sha256(entry).digest() + entry)
+                    file.flush()
+                    Path(file.name).replace(self.folder / _file_name(recipe))
+                finally:
+                    Path(file.name).unlink(missing_ok=True)
+            _drop_oldest(self.folder)
+
+
+def _file_name(recipe: bytes) -> str:
+    return hashlib.sha256(recipe).hexdigest()
+
+
+def _drop_oldest(folder: Path) -> None:
+    files = [(path.stat(), path) for path in folder.iterdir()]
+    total = 0
+    for status, path in sorted(files, key=lambda file: -file[0].st_mtime):
+        total += status.st_size
+        if total > MOST_BYTES:
+            path.unlink(missing_ok=True)
