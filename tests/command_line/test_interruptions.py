@@ -47,9 +47,10 @@ def episode():
 """
 
 MAIN = """
-import resource, sys
+import resource, signal, sys
 from worldmodel._cli import main
 sys.stderr = open("errors.txt", "w", buffering=1)
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a job in the background inherits it as ignored
 if limit:
     resource.setrlimit(resource.RLIMIT_FSIZE, (limit, limit))
 sys.exit(main(arguments))

@@ -25,7 +25,7 @@ def flight(rng, gravity, center):
     """In closed form: the centre of mass on a parabola, and a constant spin."""
     time, spin, velocity = np.arange(60) / 150, rng.normal(0, 6, 3), rng.normal(0, 0.3, 3)
     rotations = Rotation.from_rotvec(np.outer(time, spin)) * Rotation.random(rng=rng)
-    path = (0, 0, 0.3) + np.outer(time, velocity) - np.outer(gravity * time**2 / 2, (0, 0, 1))
+    path = np.array([0, 0, 0.3]) + np.outer(time, velocity) - np.outer(gravity * time**2 / 2, (0, 0, 1))
     poses = np.hstack([path - rotations.apply(center), rotations.as_quat(scalar_first=True)])
     return wm.recordings.Track(time, poses), spin
 

@@ -1,6 +1,6 @@
-"""Files as each format version wrote them. They must keep opening, so none is ever made again: add new ones beside them.
+"""Files as each format version wrote them. They must keep opening, so never make one again: add new ones.
 
-The data sets are of a ball that drifts. The others are of a mass with a standard normal prior, read as 1 with noise of 1.
+The data sets are of a ball that drifts. The rest are of a standard normal mass, read as 1 with a noise of 1.
 """
 
 import json

@@ -179,6 +179,24 @@ def run_python(code, **environment):
     return done.stdout
 
 
+def test_warnings_are_heard_while_raster_compiles_for_the_first_time(tmp_path):
+    program = """
+import time, warnings
+from worldmodel_renderers import Setup, _protocol, _raster, shapes
+setup = Setup((shapes.Box((1, 1, 1)),), True, 5, 4, 9.0, 9.0, 2.0, 2.0, 0.1, 9.0, ("depth",))
+raster, said = _raster.Raster(setup), 0
+with warnings.catch_warnings(record=True, action="always") as heard:
+    while raster._compiling.is_alive():
+        warnings.warn("mine")
+        said += 1
+        time.sleep(0.01)
+raster.render_batch(_protocol.empty_views(1, 1), setup.empty(1))
+assert len(heard) == said > 0
+assert _raster.draw_frames.stats.cache_hits and not _raster.draw_frames.stats.cache_misses
+"""
+    subprocess.run([sys.executable, "-c", program], env=os.environ | {"NUMBA_CACHE_DIR": tmp_path}, check=True)
+
+
 def test_the_package_is_light_to_import():
     loaded = run_python("import sys, worldmodel_renderers; print(*sys.modules)").split()
     assert not {"numba", "jax", "pyrender", "OpenGL", "scipy", "worldmodel"} & set(loaded)

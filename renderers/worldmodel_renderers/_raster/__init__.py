@@ -13,6 +13,8 @@ from contextlib import contextmanager
 import numpy as np
 
 from .._protocol import Images, Setup, View, empty_views, pick
+from ..shapes import Sphere
+from .compiler import compile_ahead
 from .frames import draw_frames
 from .shading import shade_frames
 from .tables import Bodies, Canvas, Lens, Paint, Scratch
@@ -40,11 +42,12 @@ class Raster:
         self._spare_scratch: list[Scratch] = []
         work = setup.width * setup.height * (4 if self._shaded else 1) + 10 * len(self._bodies.faces)
         self._run = max(RUN // work, 1)
-        # Compile or load the kernels now, by drawing no frames, while the caller compiles its JAX program.
-        self._helpers.submit(self._draw, iter([slice(0)]), empty_views(0, len(setup.shapes)), setup.empty(0))
+        self._compiling = self._compile_ahead()  # while the caller traces and compiles its JAX program
 
     def render_batch(self, views: View, out: Images) -> None:
         frames = len(views.pose)
+        if self._compiling is not None:
+            self._compiling.join()
         with _drawing() as callers:
             threads = max(min(self._threads, _cores() // callers, frames // self._run), 1)
             runs = self._runs(frames, threads)
@@ -58,6 +61,10 @@ class Raster:
 
     def close(self) -> None:
         self._helpers.shutdown()
+
+    def _compile_ahead(self) -> threading.Thread | None:
+        last, channel = (shade_frames, "rgb") if self._shaded else (draw_frames, "depth")
+        return compile_ahead(last, f"import {__name__} as raster; raster._Compiling({channel!r})")
 
     def _runs(self, frames: int, threads: int) -> Iterator[slice]:
         """Runs of frames for threads to take in turn: long, to share still bodies, but enough to balance."""
@@ -86,6 +93,18 @@ class Raster:
                 rgb = rgb.reshape(*rgb.shape[:2], 3 * size[1])
                 shade_frames(self._lens, self._bodies, self._paint, some, canvas, normals, rgb)
         self._spare_scratch.append(scratch)
+
+
+class _Compiling(Raster):
+    """Compiles the kernels for a channel by drawing no frames. Their types are the same for every setup."""
+
+    def __init__(self, channel: str) -> None:
+        setup = Setup((Sphere(1.0),), True, 2, 2, 1.0, 1.0, 0.0, 0.0, 0.1, 1.0, (channel,))
+        super().__init__(setup)
+        self._draw(iter([slice(0)]), empty_views(0, 1), setup.empty(0))
+
+    def _compile_ahead(self) -> None:
+        return None
 
 
 _NO_NORMALS, _NO_RGB = np.empty((0, 0, 0, 3), np.float32), np.empty((0, 0, 0, 3), np.uint8)

@@ -1,7 +1,11 @@
 """How the kernels are compiled, and the scalar `xp` through which they use the shared formulas."""
 
+import functools
 import inspect
+import os
+import subprocess
 import sys
+import threading
 import zlib
 from collections.abc import Callable
 from pathlib import Path
@@ -32,6 +36,23 @@ def kernel(function: Callable[..., None]) -> Callable[..., None]:
         return numba.njit(function, nogil=True, cache=True, **_OPTIONS)
     except RuntimeError:
         return numba.njit(function, nogil=True, **_OPTIONS)
+
+
+@functools.cache
+def compile_ahead(function: Any, program: str) -> threading.Thread | None:
+    """Unless a kernel is on disk already, run a program that puts it there. Join the thread before calling it.
+
+    In this process numba would hold the GIL, and swallow the warnings of every other thread while it compiles.
+    """
+    folder = function.stats.cache_path
+    index = f"*{function.__qualname__}-*.py{sys.version_info.major}{sys.version_info.minor}*.nbi"
+    if folder is None or not sys.executable or any(Path(folder).glob(index)):
+        return None
+    # If it fails, the kernel is compiled at its first call, where the error is seen.
+    options = {"env": os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}, "capture_output": True}
+    thread = threading.Thread(target=subprocess.run, args=([sys.executable, "-c", program],), kwargs=options)
+    thread.start()
+    return thread
 
 
 for _, formula in inspect.getmembers(_formulas, inspect.isfunction):
