@@ -14,7 +14,7 @@ channels: [depth]
 method: {name: SMC, particles: 64, moves: 10}
 
 parameters:
-  episodes: 64
+  episodes: 24
   watch: 3            # frames that are seen
   horizon: 21         # frames that are forecast
   futures: 64

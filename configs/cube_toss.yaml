@@ -24,5 +24,5 @@ data:
   test: null      # if left out, every fourth toss of train is held out
 
 parameters:
-  tosses: 96      # simulated, if there is no data
+  tosses: 40      # simulated, if there is no data
   ensemble: 64    # landings behind each prediction

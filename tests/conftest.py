@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -5,10 +6,11 @@ import jax
 import pytest
 
 # The suite's time goes to compiling. These about halve it, and change how machine code is made, not what it computes.
-QUICK_COMPILING = ["--xla_backend_optimization_level=1"]
+QUICK_COMPILING = ["--xla_backend_optimization_level=0"]
 if jax.__version_info__ < (0, 11):
     QUICK_COMPILING.append("--xla_cpu_use_fusion_emitters=false")
 os.environ.setdefault("XLA_FLAGS", " ".join(QUICK_COMPILING))
+gc.set_threshold(200_000, 20, 20)  # tracing makes millions of objects, and few of them are garbage
 
 jax.config.update("jax_num_cpu_devices", 2)
 jax.config.update("jax_numpy_rank_promotion", "raise")

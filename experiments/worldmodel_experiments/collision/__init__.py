@@ -23,7 +23,7 @@ def run(
     world: wm.World,
     render: wm.Renderer,
     method: Any,
-    episodes: Annotated[int, Field(ge=1, le=20_000)] = 64,
+    episodes: Annotated[int, Field(ge=1, le=20_000)] = 24,
     watch: PositiveInt = 3,
     horizon: PositiveInt = 21,
     futures: PositiveInt = 64,

@@ -41,7 +41,7 @@ def run(
     render: wm.Renderer,
     method: Any,
     data: Data,
-    tosses: Annotated[int, Field(ge=16, le=10_000)] = 96,
+    tosses: Annotated[int, Field(ge=16, le=10_000)] = 40,
     ensemble: Annotated[int, Field(ge=8, le=4096)] = 64,
 ) -> wm.Result:
     """`tosses` is how many are simulated if there is no data, and `ensemble` how many landings make a prediction."""

@@ -5,19 +5,18 @@ from typing import NamedTuple
 
 import numpy as np
 from scipy import ndimage
+from scipy.spatial.transform import Rotation
 from scipy.special import expit, softmax
 
 from .alignment import align
 from .evidence import MESH_ERROR, Comparison, compare, glance, log_prior
-from .geometry import moved
+from .geometry import matrices, moved
 from .models import REACH, SPACING, TOLERANCE, Model
 from .observations import Observation
 from .voting import vote
 
-FEWEST, MOST = (
-    512,
-    3072,
-)  # guesses to align. The more clutter there is, the more of them look good at a glance.
+FEWEST, MOST = 512, 3072  # guesses to align: the more clutter, the more of them look good at a glance
+POLISHED, TRIES = 6, 12  # candidates for each instance, and steps that each tries at a time
 RIVALS = 8
 CHANCE = 12.0  # the log odds that the best guess reaches in clutter that does not show the object
 TEMPERATURE = 4.0  # for the errors that even patches share
@@ -63,7 +62,7 @@ def find(models: dict[int, Model], counts: dict[int, int], seen: Observation) ->
 
 
 def propose(model: Model, instances: int, seen: Observation) -> Candidates | None:
-    """Vote, align the best guesses, and render the best of those."""
+    """Vote, align the best guesses, and render and polish the best of those."""
     foreground = seen.foreground(model.diameter)
     sparse, dense = (foreground.thinned(spacing * model.diameter) for spacing in (SPACING, SPACING / 3))
     if len(sparse.points) < 3:
@@ -81,8 +80,22 @@ def propose(model: Model, instances: int, seen: Observation) -> Candidates | Non
     poses = _best(model, poses, scores, count // 16, apart=0.05)
 
     poses = align(model, poses, dense, np.geomspace(0.06, 0.035, 8))
-    comparison = compare(model, poses, seen, detail=70, slack=MESH_ERROR)
-    return Candidates(poses, comparison.log_ratio + log_prior(model, poses, seen), comparison)
+    poses = _best(model, poses, _weigh(model, poses, seen).log_odds, len(poses), apart=0.05)
+    leaders = slice(POLISHED * instances)
+    poses[leaders] = polish(model, poses[leaders], seen)
+    return _weigh(model, poses, seen)
+
+
+def polish(model: Model, poses: np.ndarray, seen: Observation) -> np.ndarray:
+    """Climb the posterior itself by random steps. Aligning points is blind to outlines, colours and the table."""
+    rng, center = np.random.default_rng(0), matrices(np.eye(3), model.center)
+    for size in MESH_ERROR * np.geomspace(1, 0.3, 5):
+        turns, shifts = size * rng.normal(size=(2, TRIES, 3)) * (np.arange(TRIES) > 0)[:, None]
+        steps = matrices(Rotation.from_rotvec(2 * turns).as_matrix(), shifts * model.diameter / 2)
+        tried = poses[:, None] @ center @ steps @ np.linalg.inv(center)
+        scores = _weigh(model, tried.reshape(-1, 4, 4), seen).log_odds.reshape(-1, TRIES)
+        poses = tried[np.arange(len(poses)), scores.argmax(axis=1)]
+    return poses
 
 
 def choose(
@@ -114,6 +127,11 @@ def choose(
         weights = softmax(logits[rivals])
         estimates.append(Estimate(number, found.poses[best], confidence, found.poses[rivals], weights))
     return estimates
+
+
+def _weigh(model: Model, poses: np.ndarray, seen: Observation) -> Candidates:
+    comparison = compare(model, poses, seen, detail=70, slack=MESH_ERROR)
+    return Candidates(poses, comparison.log_ratio + log_prior(model, poses, seen), comparison)
 
 
 def _same(model: Model, poses: np.ndarray, index: int) -> np.ndarray:

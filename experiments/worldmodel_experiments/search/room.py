@@ -43,6 +43,7 @@ class Room:
             raise ValueError(
                 f"{cells} cells are {width:.3g} m apart, which is more than the ball's radius: use more"
             )
+        self.cell_width = float(width)
         self.cells = np.stack(np.meshgrid(axis, axis), axis=-1).reshape(-1, 2)
 
     def scene(self, screens: Any, place: Any) -> wm.Scene:
@@ -68,14 +69,14 @@ class Room:
             yield from hidden
 
     @method
-    def has_space(self, record: dict[str, Any], place: Array) -> Array:
+    def has_space(self, record: dict[str, Any], place: Array, slack: float = 0.0) -> Array:
         path = jnp.append(place, self.radius)[None]
-        return ~wm.queries.obstructed(self.world, path, self.radius, ignore=self.ball)(record)
+        return wm.queries.clearance(self.world, path, self.radius, ignore=self.ball)(record) > -slack
 
     @method
     def first_belief(self, record: dict[str, Any]) -> Array:
-        """The ball may be anywhere that it fits."""
-        fits = jax.vmap(self.has_space, (None, 0))(record, self.cells)
+        """The ball may be in any cell that has room for it somewhere, if not at its middle."""
+        fits = jax.vmap(self.has_space, (None, 0, None))(record, self.cells, self.cell_width / 2**0.5)
         return jnp.log(fits / fits.sum())
 
     @method
