@@ -194,7 +194,9 @@ raster.render_batch(_protocol.empty_views(1, 1), setup.empty(1))
 assert len(heard) == said > 0
 assert _raster.draw_frames.stats.cache_hits and not _raster.draw_frames.stats.cache_misses
 """
-    subprocess.run([sys.executable, "-c", program], env=os.environ | {"NUMBA_CACHE_DIR": tmp_path}, check=True)
+    subprocess.run(
+        [sys.executable, "-c", program], env=os.environ | {"NUMBA_CACHE_DIR": tmp_path}, check=True
+    )
 
 
 def test_the_package_is_light_to_import():

@@ -18,7 +18,7 @@ from .voting import vote
 FEWEST, MOST = 512, 3072  # guesses to align: the more clutter, the more of them look good at a glance
 POLISHED, TRIES = 6, 12  # candidates for each instance, and steps that each tries at a time
 RIVALS = 8
-CHANCE = 12.0  # the log odds that the best guess reaches in clutter that does not show the object
+CHANCE = 14.0  # the log odds that the best guess reaches in clutter that does not show the object
 TEMPERATURE = 4.0  # for the errors that even patches share
 
 

@@ -13,9 +13,10 @@ import worldmodel as wm
 FRICTION, RESTITUTION = dist.Uniform(0.05, 0.5), dist.Uniform(0.0, 0.9)
 
 # The usual size of a kick along x, y and z, in m/s and rad/s. The floor leaves little room to lift or tilt.
-PUSH, TWIST = np.array([[0.02, 0.02, 0.003]]), np.array([[0.02, 0.02, 0.15]])
+PUSH, TWIST = np.array([[0.012, 0.012, 0.002]]), np.array([[0.012, 0.012, 0.1]])
 AFTER_CONTACT, AT_FIRST = 4, 10  # factors on that size, where the motion is least known
 LEVER = 2.5  # a kick also moves its body, as if it had come this many frames ago
+MOST_PUSH, MOST_TWIST = 0.2, 1.0  # so that a long kick, which finds a lost body, does not also hurl it
 
 POSE_GAIN, SPEED_GAIN = 0.5, 0.15  # the shares of an error by which `explain` returns to the tracked path
 
@@ -81,7 +82,7 @@ def materials(count: int) -> dict[str, Any]:
 
 def kicked(scene: wm.Scene, t: jax.Array, dt: float) -> wm.Scene:
     """Random kicks let a filter follow the frames where its physics is off. Their long tails find a lost body."""
-    noise = dist.StudentT(2).expand(scene.velocity.shape).to_event(2)
+    noise = dist.StudentT(1.2).expand(scene.velocity.shape).to_event(2)
     size = jnp.where(scene.touched.any(axis=1, keepdims=True), AFTER_CONTACT, 1)
     size *= jnp.where(t > 0, 1 + AT_FIRST * jnp.exp(-t / 3), 0)
     push, twist = size * PUSH * numpyro.sample("push", noise), size * TWIST * numpyro.sample("twist", noise)
@@ -89,8 +90,8 @@ def kicked(scene: wm.Scene, t: jax.Array, dt: float) -> wm.Scene:
     return scene.replace(
         position=scene.position + LEVER * dt * push,
         quaternion=wm.pose.quaternion_multiply(turn, scene.quaternion),
-        velocity=scene.velocity + push,
-        angular_velocity=scene.angular_velocity + twist,
+        velocity=scene.velocity + MOST_PUSH * jnp.tanh(push / MOST_PUSH),
+        angular_velocity=scene.angular_velocity + MOST_TWIST * jnp.tanh(twist / MOST_TWIST),
     )
 
 
