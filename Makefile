@@ -3,7 +3,7 @@ PYTHON ?= python3
 UV := $(or $(shell command -v uv),.tools/bin/uv)
 RUN := $(UV) run --locked
 
-.PHONY: demo test lint benchmarks gpu
+.PHONY: demo test test-jax lint benchmarks gpu
 
 demo: | $(UV)  ## Simulate a batch, and draw runs/demo/animation.gif and contact_sheet.png.
 	$(RUN) worldmodel simulate tabletop --episodes 256 --out runs/demo --overwrite
@@ -11,6 +11,11 @@ demo: | $(UV)  ## Simulate a batch, and draw runs/demo/animation.gif and contact
 
 test: | $(UV)
 	$(RUN) pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile --durations=20 $(TESTS)
+
+test-jax:  ## What leans on jax's internals, and one pass through physics, rendering, inference and the command line.
+	$(MAKE) test TESTS="tests/batching tests/test_cache.py tests/released tests/episodes/test_rollout_handlers.py \
+		tests/render/test_conformance.py tests/impulse/test_laws.py tests/inference/test_mistakes.py \
+		tests/command_line/test_datasets.py"
 
 lint: | $(UV)
 	$(RUN) ruff check
@@ -25,8 +30,10 @@ benchmarks: | $(UV)
 	$(RUN) python benchmarks/rendering.py
 	$(RUN) python benchmarks/slide.py
 	$(RUN) python benchmarks/tracking.py
+	$(if $(WORLDMODEL_DATA),$(RUN) --with scikit-learn python benchmarks/sbibm.py,@echo "sbibm.py needs WORLDMODEL_DATA")
 	$(RUN) python benchmarks/ragged.py
 	$(RUN) python benchmarks/scale.py
+	$(RUN) python benchmarks/leaks.py
 
 gpu: | $(UV)  ## Install JAX's CUDA build, compare the GPU with the CPU, and run the benchmarks on it.
 	$(RUN) --extra cuda pytest -m gpu tests/gpu

@@ -50,7 +50,7 @@ def test_json_lines_restore_their_scenes():
 def test_a_posterior_opens():
     posterior = wm.Posterior.load(STORED / "run-1/posterior.h5")
     assert_is_the_posterior(posterior.draws["mass"])
-    assert posterior.log_evidence == pytest.approx(dist.Normal(0, 2**0.5).log_prob(1.0), abs=0.1)
+    assert posterior.log_evidence == pytest.approx(-(1 / 4 + np.log(4 * np.pi) / 2), abs=0.1)
 
 
 def test_a_network_answers():

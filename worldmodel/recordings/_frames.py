@@ -73,7 +73,7 @@ def _load(file: Path) -> np.ndarray:
                 raise ValueError(f"it has {image.n_frames} pages, and each frame needs a file of its own")  # type: ignore[attr-defined]
             one_channel = image.mode in ("L", "F") or image.mode.startswith("I")
             return np.asarray(image if one_channel else image.convert("RGB"))
-    except (OSError, ValueError, EOFError, SyntaxError, Image.DecompressionBombError) as error:
+    except Exception as error:  # NumPy and Pillow raise errors of many kinds on a damaged file
         raise ValueError(f"{file} cannot be read as {file.suffix[1:].upper()}: {error}") from None
 
 

@@ -58,9 +58,8 @@ class Manifest:
         for field in fields(cls):
             value = data.get(field.name)
             least = 0 if field.name == "seed" else 1
-            if not (
-                isinstance(value, int) and value >= least if field.type is int else isinstance(value, dict)
-            ):
+            is_count = isinstance(value, int) and least <= value <= 2**32
+            if not (is_count if field.type is int else isinstance(value, dict)):
                 raise ValueError(f"{path} is damaged: {field.name} is {value!r}")
         return cls(**{field.name: data[field.name] for field in fields(cls)})
 
