@@ -1,4 +1,6 @@
 import os
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import jax
@@ -38,6 +40,25 @@ def test_a_stored_program_calls_the_host_function_of_today():
     assert files() == stored  # compiling would have written a new file
     assert shifted(10, factor=3.0) == [30, 33, 36, 39]
     assert len(files()) == 2
+
+
+def test_processes_share_a_samplers_programs_whatever_their_hash_seeds():
+    program = """
+import jax, numpy as np, numpyro, numpyro.distributions as dist, worldmodel as wm
+from worldmodel.batching import _programs
+_programs.WORTH_KEEPING = 0
+def step(carry, t):
+    numpyro.sample("y", dist.Normal(carry[0], 1))
+    return carry[0] + 1, carry[1] + 1, ~carry[2]
+def episode():
+    wm.rollout(step, (numpyro.sample("x", dist.Normal()), np.int32(0), np.bool_(True)), 2)
+wm.infer(episode, {"y": np.zeros(2)}, wm.SMC(16, moves=0), key=jax.random.key(0))
+"""
+    stored = []
+    for seed in "12":
+        subprocess.run([sys.executable, "-c", program], env=os.environ | {"PYTHONHASHSEED": seed}, check=True)
+        stored.append(files())
+    assert stored[0] == stored[1] != {}
 
 
 def test_a_damaged_program_is_compiled_again():

@@ -6,6 +6,7 @@ import json
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -68,8 +69,13 @@ def sweep_to_folder(
     def is_done(index: int) -> bool:
         if not resumes or not (homes[index] / REPORT).exists():
             return False
-        if (homes[index] / CONFIG).read_text(encoding="utf-8") != _config_text(configs[index]):
-            raise ValueError(f"{folder} holds part of another sweep: choose another --out, or --overwrite")
+        before, now = (homes[index] / CONFIG).read_text(encoding="utf-8"), _config_text(configs[index])
+        for old, new in zip_longest(before.splitlines(), now.splitlines(), fillvalue=""):
+            if old != new:
+                raise ValueError(
+                    f"{folder} holds part of another sweep, which had `{old}` where this has `{new}`: "
+                    "choose another --out, or --overwrite"
+                )
         return True
 
     left = [(points[index], homes[index]) for index in range(len(points)) if not is_done(index)]
@@ -92,7 +98,12 @@ def sweep_to_folder(
 
 
 def _run_point(name: str, overrides: Sequence[str], cwd: Path, task: tuple[Point, Path]) -> None:
-    run_to_folder(load_experiment(name, overrides, task[0], cwd), task[1], overwrite=True)
+    point, home = task
+    try:
+        run_to_folder(load_experiment(name, overrides, point, cwd), home, overwrite=True)
+    except Exception as error:
+        error.add_note(f"in {home.name} of the sweep, with {', '.join(f'{k}={v}' for k, v in point.items())}")
+        raise
 
 
 def read_metrics(folder: Path) -> dict[str, Any]:

@@ -37,7 +37,10 @@ def check_images(images: Any, setup: Setup, name: str) -> Images:
         raise ValueError(f"the renderer {name} must return a dict of images, not a {type(images).__name__}")
     for channel in setup.channels:
         if channel not in images:
-            raise ValueError(f"the renderer {name} returned {list(images)}, without {channel!r}")
+            raise ValueError(
+                f"the renderer {name} returned {list(images)}, without {channel!r}: "
+                "give wm.renderer only the channels that it draws"
+            )
         dtype, axes = CHANNELS[channel]
         image, shape = images[channel], (setup.height, setup.width, *axes)
         if np.shape(image) != shape:
@@ -69,6 +72,10 @@ class Batched:
             images = self._made.render(pick(views, frame))
             for channel, image in check_images(images, self.setup, self._name).items():
                 out[channel][frame] = image
+            if "depth" in out and not np.isfinite(out["depth"][frame]).all():
+                raise ValueError(
+                    f"the renderer {self._name} returned inf or NaN as depth: where nothing is hit, give 0"
+                )
 
     def close(self) -> None:
         if hasattr(self._made, "close"):

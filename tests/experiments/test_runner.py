@@ -100,11 +100,15 @@ def test_a_run_holds_the_answer_and_its_config_repeats_it(run, capsys):
     assert "report.html" in capsys.readouterr().out
 
 
-def test_an_interrupted_sweep_goes_on_and_gives_one_table(run):
+def test_an_interrupted_sweep_goes_on_and_gives_one_table(run, capsys):
     settings = "sweep.parameters.offset=[0, 2]", "sweep.seed=[0, 1]", "parameters.label==1+1"
     Path("fail").touch()
     assert run("sweep", *settings) == 2
+    assert "in run-002 of the sweep, with parameters.offset=2, seed=0" in capsys.readouterr().err
     assert run("sweep", *settings, "method.particles=64") == 2
+    assert "particles: 64" in capsys.readouterr().err
+    assert run("other", *settings, flags=["--seed=7"]) == 2
+    assert "seed is swept" in capsys.readouterr().err
     Path("fail").unlink()
     from own_experiment import RUNS
 

@@ -11,6 +11,11 @@ import worldmodel as wm
 KEY = jax.random.key(0)
 
 
+def wall():
+    depth = jnp.full((2, 2), numpyro.sample("z", dist.Uniform(0.5, 2)))
+    numpyro.sample("depth", wm.DepthNoise(depth, 0.5, outliers=0.01))
+
+
 def through(change):
     def model():
         x = numpyro.sample("x", dist.Normal())
@@ -46,6 +51,12 @@ def through(change):
 def test_a_mistake_is_named(model, observed, method, message):
     with pytest.raises((ValueError, TypeError), match=message):
         wm.infer(model, observed, method, key=KEY)
+
+
+@pytest.mark.parametrize("unit", [1000, -1])
+def test_depth_that_cannot_be_metres_warns(unit):
+    with pytest.warns(UserWarning, match=f"median depth observed for 'depth' is {unit},"):
+        wm.infer(wall, {"depth": np.full((2, 2), unit)}, wm.SMC(8, moves=0), key=KEY)
 
 
 def test_chains_in_different_modes_warn_in_words():

@@ -66,7 +66,7 @@ def test_physics_is_inferred_from_frames_and_forecast_with_interventions(sliding
 
 def test_a_host_renderer_is_refused_before_sampling_with_gradients(sliding):
     _, episode, truth = sliding
-    with pytest.raises(ValueError, match=r"needs the episode's gradient.*'jax'"):
+    with pytest.raises(ValueError, match=r"need the episode's gradient.*'jax'"):
         wm.infer(episode, {"depth": truth["depth"]}, wm.NUTS(), key=KEY)
 
 

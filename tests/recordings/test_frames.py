@@ -124,6 +124,16 @@ def test_intrinsics_as_people_save_them(tmp_path, kind, encoding):
     assert read_camera(tmp_path / "camera", width=640, height=480) == CAMERA
 
 
+def test_coefficients_by_name_count_as_distortion_and_shares_are_not_pixels(tmp_path):
+    lens = {"width": 64, "height": 48, "fx": 60, "fy": 60, "cx": 31, "cy": 23}
+    (path := tmp_path / "camera.json").write_text(json.dumps(lens | {"k1": 0.5}))
+    with pytest.warns(UserWarning, match=f"about {0.5 * np.hypot(33, 25) ** 3 / 60**2:.1f}"):
+        read_camera(path)
+    path.write_text(json.dumps(lens | {"fx": 0.9, "fy": 1.2, "cx": 0.5, "cy": 0.5}))
+    with pytest.raises(ValueError, match="shares of the image"):
+        read_camera(path)
+
+
 def test_distortion_is_reported_in_pixels(tmp_path):
     (tmp_path / "camera.yaml").write_text(ROS.replace("[0, 0, 0, 0, 0]", "[0.1, 0, 0, 0, 0]"))
     radius = np.hypot(321.5, 241.75)
@@ -141,7 +151,7 @@ def test_distortion_is_reported_in_pixels(tmp_path):
         ("500 0 320\n0 500 240", 640, "9 numbers, not 6"),
         ("fx: 500\nfy: 500\ncx: 320", 640, "cy is missing"),
         ("fx: 500\nfx: 400", 640, "fx is given twice"),
-        ("fx: wide\nfy: 1\ncx: 1\ncy: 1", 640, "fx must be made of numbers, but is wide"),
+        ("fx: wide\nfy: 1\ncx: 1\ncy: 1", 640, "fx must be made of finite numbers, but is wide"),
         ("focal: 500", 640, "keys, which are focal"),
         (json.dumps({"left": {"K": K}, "right": {"K": K}}), 640, r"several cameras \(left, right\)"),
         ("fx: 1\nfy: [1", 640, "line 2 is neither JSON nor YAML"),

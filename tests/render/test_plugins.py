@@ -93,6 +93,7 @@ def test_a_renderer_is_made_called_and_closed_on_one_thread(ball):
         (np.zeros((6, 8)), "must return a dict"),
         ({"depth": np.zeros((6, 8))}, "without 'segmentation'"),
         ({"depth": np.zeros((8, 6))}, r"depth of shape \(8, 6\).*\(6, 8\)"),
+        ({"depth": np.full((6, 8), np.inf), "segmentation": np.zeros((6, 8), int)}, "nothing is hit, give 0"),
         ({"depth": np.zeros((6, 8)), "segmentation": np.zeros((6, 8))}, "segmentation as float64, not int32"),
     ],
 )

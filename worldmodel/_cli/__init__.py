@@ -40,7 +40,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except (CycloptsError, ValueError, TypeError, OSError, ImportError, SyntaxError) as error:
         if os.environ.get("WORLDMODEL_TRACEBACK"):
             raise
-        print(f"worldmodel: {error}{_users_line(error)}", file=sys.stderr)
+        sweep = [note for note in getattr(error, "__notes__", ()) if note.startswith("in run-")]
+        print(f"worldmodel: {error}{_users_line(error)}", *sweep, sep="\n  ", file=sys.stderr)
         return USER_ERROR
     return status or 0
 

@@ -32,6 +32,10 @@ def sweep_points(name: str, overrides: Sequence[str]) -> list[Point]:
         axes = dict(_flat(source.data.get("sweep") or {}))
         if (runs := math.prod(map(len, axes.values()))) > MAX_RUNS:
             raise ValueError(f"a sweep may have {MAX_RUNS:,} runs at most, but this has {runs:,}")
+        for key in axes.keys() & {override.partition("=")[0].strip() for override in overrides}:
+            raise ValueError(
+                f"{key} is swept, so the one value given for it would be ignored: set sweep.{key}"
+            )
     return [dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values()) if axes]
 
 

@@ -92,7 +92,7 @@ def calibrate(
     ):
         cut = {
             name: record[name][:steps] if name in model.looped else record[name]
-            for name in model.sites.keys() & record
+            for name in sorted(model.sites.keys() & record)
         }
         with warnings.catch_warnings(action="ignore", category=UserWarning):
             posterior = infer(

@@ -35,7 +35,9 @@ def infer(
         args: The episode's arguments, as for `simulate`.
     """
     method = SMC() if method is None else method
-    if isinstance(method, type) or not isinstance(method, Method):
+    if isinstance(method, type):
+        raise TypeError(f"method must be an instance: write {method.__name__}()")
+    if not isinstance(method, Method):
         raise TypeError(
             f"method must be SMC(), NUTS(), SVI(), Amortized() or a PosteriorNetwork, not {method!r}"
         )

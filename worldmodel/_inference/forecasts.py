@@ -149,7 +149,9 @@ def _check(model: Model, posterior: Posterior, do: Mapping[str, Any]) -> None:
     if not isinstance(posterior, Posterior):
         raise TypeError(f"forecast needs the Posterior that infer gives, not {type(posterior).__name__}")
     if model.steps is None:
-        raise ValueError("forecast needs an episode with a rollout, which no handler such as scope wraps")
+        raise ValueError(
+            "forecast needs an episode that calls rollout, and not inside a handler such as scope"
+        )
     check_names(model, do, "do")
     check_names(model, dict.fromkeys(posterior.draws.keys() - model.names), "the posterior")
     if (

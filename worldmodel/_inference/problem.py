@@ -1,5 +1,6 @@
 """A model and its observations, checked against each other."""
 
+import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
@@ -14,6 +15,8 @@ from .. import _checks as checks
 from .._loop import Rollout
 from .model import Model, model_of
 from .scoring import Observation, Scorer
+
+SUSPECT_DEPTH = 100.0  # metres, which is where a camera ends by default
 from .sites import MAX_SITE_SIZE, Site
 
 Observations = dict[str, Observation]
@@ -222,6 +225,13 @@ def observation(model: Model, name: str, given: Any, *, one_row: bool = False) -
     value = np.where(seen, numbers, 0)
     if site.kind == "discrete" and (value % 1).any():
         raise ValueError(f"{name!r} is discrete, but its observed values are not whole numbers")
+    if site.is_depth and value.any() and not 0 < (middle := np.median(value[value != 0])) < SUSPECT_DEPTH:
+        # The likelihood would take nearly every pixel for an outlier, and give a wrong answer that looks right.
+        warnings.warn(
+            f"the median depth observed for {name!r} is {middle:.4g}, but depth is metres in front of the camera. "
+            "If it is in millimetres, multiply it by 0.001.",
+            stacklevel=2,
+        )
     return Observation(value.astype(site.dtype), None if seen.all() else seen)
 
 

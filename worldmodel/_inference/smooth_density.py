@@ -52,12 +52,12 @@ class SmoothDensity:
         except (TypeError, ValueError, NotImplementedError) as error:
             stock = any(sign in str(error) for sign in ("while_loop", "Linearization failed", "custom_vmap"))
             cause = (
-                "Something in it, such as mjx, has none in reverse mode: use physics='impulse'."
+                "something in it, such as mjx, has no reverse mode. Use physics='impulse'."
                 if stock
                 else error
             )
             raise ValueError(
-                f"this method needs the episode's gradient, which SMC does not. {cause}"
+                f"NUTS and SVI need the episode's gradient, and SMC does not. Here it has none: {cause}"
             ) from error
         free = self._draws(keys, data)
         log_joint, likelihood = self.scores(free, data)

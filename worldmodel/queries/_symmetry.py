@@ -43,6 +43,8 @@ def mean_pose(body: Body, poses: ArrayLike) -> np.ndarray:
 
 def _least_turns(body: Body, turns: Rotation) -> Rotation:
     """For each turn of the body, the smallest one that has the same effect on how it looks."""
+    if not isinstance(body, Body):
+        raise TypeError(f"body must be a Body, one of world.bodies, not {body!r}")
     match body.shape:
         case Sphere():
             return Rotation.identity(len(turns))

@@ -20,6 +20,7 @@ MAX_DISTORTION = 0.5  # pixels
 # Keys are compared in lower case, without spaces or punctuation.
 MATRIX = ("cameramatrix", "k", "camk", "intrinsicmatrix", "intrinsics", "intrinsic", "mtx")
 DISTORTION = ("distortioncoefficients", "distcoeffs", "distcoeff", "distortion", "dist", "coeffs", "d")
+COEFFICIENTS = ("k1", "k2", "p1", "p2", "k3", "k4", "k5", "k6")
 RECTIFIED = ("projectionmatrix", "p")
 LENS = (("fx",), ("fy",), ("cx", "ppx"), ("cy", "ppy"))
 SIZE = {"width": ("width", "imagewidth", "w"), "height": ("height", "imageheight", "h")}
@@ -51,8 +52,13 @@ def read_camera(
         camera = Camera(size[0], size[1], *_lens(fields, undistorted), tuple(pose))
         if not (0 < camera.cx < camera.width and 0 < camera.cy < camera.height) and width is not None:
             warnings.warn(f"{path}: the principal point is outside the image. Was it resized?", stacklevel=2)
+        if camera.cx <= 1 and camera.cy <= 1 and camera.fx < 10 < camera.width:
+            raise ValueError(
+                "the intrinsics look like shares of the image: multiply them by its width and height"
+            )
         key = _first(fields, DISTORTION)
-        shift = 0.0 if undistorted or not key else _distortion(camera, _numbers(fields[key], key))
+        coefficients = fields[key] if key else [fields.get(name, 0) for name in COEFFICIENTS]
+        shift = 0.0 if undistorted else _distortion(camera, _numbers(coefficients, key or "the distortion"))
     except ValueError as error:
         raise ValueError(f"{path}: {error}") from None
     if shift > MAX_DISTORTION:
@@ -93,6 +99,8 @@ def _fields(text: str) -> dict[str, Any]:
     plain = re.sub(r"#.*", "", "\n".join(text.splitlines()))
     if "\0" in text or plain.lstrip().startswith("<"):
         raise ValueError("this is not YAML, JSON or a matrix as text. OpenCV writes YAML to a name in .yaml.")
+    if not plain.strip():
+        raise ValueError("the file is empty")
     if ":" not in plain:
         return {"k": _bare_matrix(plain)}
     try:
@@ -107,7 +115,7 @@ def _fields(text: str) -> dict[str, Any]:
 def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     mapping = dict(pairs)
     for key, value in pairs:
-        if mapping[key] != value:
+        if mapping[key] is not value and mapping[key] != value:
             raise ValueError(f"{key} is given twice, as {value!r} and {mapping[key]!r}")
     return mapping
 
@@ -210,7 +218,7 @@ def _numbers(value: Any, name: str) -> np.ndarray:
     except (TypeError, ValueError, OverflowError):
         numbers = np.array([np.nan])
     if not np.isfinite(numbers).all():
-        raise ValueError(f"{name} must be made of numbers, but is {str(value)[:200]}")
+        raise ValueError(f"{name} must be made of finite numbers, but is {str(value)[:200]}")
     return numbers
 
 

@@ -175,7 +175,7 @@ class Programs:
 
 
 def _pack(state: Sequence[Array]) -> Packed:
-    names = {leaf.dtype.name for leaf in state}
+    names = sorted({leaf.dtype.name for leaf in state})  # so that every process traces the same program
     return {n: jnp.concatenate([leaf.ravel() for leaf in state if leaf.dtype.name == n]) for n in names}
 
 
