@@ -57,6 +57,8 @@ def check_images(images: Any, setup: Setup, name: str) -> Images:
 class Batched:
     """A host renderer of any kind, made in this process."""
 
+    refuses_infinity = True  # the conformance suite lets it through, to report it among its findings
+
     def __init__(self, backend: Backend, setup: Setup, options: Mapping[str, Any]) -> None:
         self.setup, self._name = setup, name_of(backend)
         if isinstance(backend, type):
@@ -72,7 +74,7 @@ class Batched:
             images = self._made.render(pick(views, frame))
             for channel, image in check_images(images, self.setup, self._name).items():
                 out[channel][frame] = image
-            if "depth" in out and not np.isfinite(out["depth"][frame]).all():
+            if self.refuses_infinity and "depth" in out and not np.isfinite(out["depth"][frame]).all():
                 raise ValueError(
                     f"the renderer {self._name} returned inf or NaN as depth: where nothing is hit, give 0"
                 )

@@ -15,9 +15,9 @@ from .. import _checks as checks
 from .._loop import Rollout
 from .model import Model, model_of
 from .scoring import Observation, Scorer
+from .sites import MAX_SITE_SIZE, Site
 
 SUSPECT_DEPTH = 100.0  # metres, which is where a camera ends by default
-from .sites import MAX_SITE_SIZE, Site
 
 Observations = dict[str, Observation]
 

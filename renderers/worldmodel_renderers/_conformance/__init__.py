@@ -124,11 +124,15 @@ def _color_mistake(images: Images, truth: Images) -> str | None:
     return "Each body must show its view.color, from 0 to 255."
 
 
+class _Lenient(Batched):
+    refuses_infinity = False
+
+
 @contextmanager
 def _opened(backend: Backend, setup: Setup, options: Mapping[str, Any]) -> Iterator[Draw]:
     """A function from views to their images, drawn as one batch."""
     traced = is_traced(backend)
-    with closing(_Traced(backend, setup, options) if traced else Batched(backend, setup, options)) as made:
+    with closing(_Traced(backend, setup, options) if traced else _Lenient(backend, setup, options)) as made:
 
         def draw(views: Sequence[View]) -> list[Images]:
             out = setup.empty(len(views))
