@@ -115,6 +115,6 @@ def _plot_futures(axes: Any, world: wm.World, truth: dict[str, Any], forecast: w
             (lines[label],) = axes.plot(x, y, "o-", color=color, lw=0.8, ms=3, markevery=[-1], alpha=alpha)
     for name in world.names:
         axes.annotate(name, truth["scene"][name]["position"][0, :2], (0, -12), textcoords="offset points")
-    axes.legend(lines.values(), lines.keys(), frameon=False)
+    axes.legend(lines.values(), lines.keys(), frameon=False, loc="lower right")
     axes.set(xlabel="x (m)", ylabel="y (m)", title=f"One forecast: {forecast.probability(collides):.0%}")
     axes.set_aspect("equal", adjustable="datalim")

@@ -13,6 +13,7 @@ from typing import Annotated
 import jax
 import numpy as np
 from jaxtyping import Array
+from matplotlib.figure import Figure
 from pydantic import Field, PositiveInt
 
 import worldmodel as wm
@@ -59,7 +60,7 @@ def _search(dataset: BopDataset, most: int | None, seed: int) -> wm.Result:
     results = ["scene_id,im_id,obj_id,score,R,t,time"]
     errors = ["scene_id,im_id,obj_id,visible,score,error_mm,correct"]
     outcomes, confidences = [], []
-    figures: dict[str, np.ndarray] = {}
+    figures: dict[str, Figure] = {}
     for image in images:
         models = {number: model_of(number) for number in image.targets}
         start = time.perf_counter()
