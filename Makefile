@@ -12,10 +12,9 @@ demo: | $(UV)  ## Simulate a batch, and draw runs/demo/animation.gif and contact
 test: | $(UV)
 	$(RUN) pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile --durations=20 $(TESTS)
 
-test-jax:  ## What leans on jax's internals, and one pass through physics, rendering, inference and the command line.
+test-jax:  ## What leans on jax's internals, and one pass through physics, rendering and inference.
 	$(MAKE) test TESTS="tests/batching tests/test_cache.py tests/released tests/episodes/test_rollout_handlers.py \
-		tests/render/test_conformance.py tests/impulse/test_laws.py tests/inference/test_mistakes.py \
-		tests/command_line/test_datasets.py"
+		tests/render/test_conformance.py tests/impulse/test_laws.py tests/inference/test_mistakes.py"
 
 lint: | $(UV)
 	$(RUN) ruff check

@@ -6,7 +6,7 @@ import jax
 import pytest
 
 # The suite's time goes to compiling. These about halve it, and change how machine code is made, not what it computes.
-QUICK_COMPILING = ["--xla_backend_optimization_level=0"]
+QUICK_COMPILING = ["--xla_backend_optimization_level=1"]
 if jax.__version_info__ < (0, 11):
     QUICK_COMPILING.append("--xla_cpu_use_fusion_emitters=false")
 os.environ.setdefault("XLA_FLAGS", " ".join(QUICK_COMPILING))
@@ -14,6 +14,11 @@ gc.set_threshold(200_000, 20, 20)  # tracing makes millions of objects, and few 
 
 jax.config.update("jax_num_cpu_devices", 2)
 jax.config.update("jax_numpy_rank_promotion", "raise")
+
+
+@pytest.fixture(autouse=True)
+def _effort(request):
+    jax.config.update("jax_disable_most_optimizations", not request.node.get_closest_marker("optimized"))
 
 
 @pytest.fixture(scope="session")

@@ -68,7 +68,7 @@ READERS = {
     ),
     "camera.txt": (
         b"60 0 31.5\n0 60 23.5\n0 0 1\n",
-        lambda path: wm.recordings.read_camera(path, width=9, height=9),
+        lambda path: wm.recordings.read_camera(path, width=64, height=48),
     ),
     "depth.npy": (
         saved(lambda file: np.save(file, DEPTH)),

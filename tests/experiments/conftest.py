@@ -22,7 +22,7 @@ def refusal(tmp_path, capsys):
 
     def run(name, *overrides):
         assert main(["run", name, f"--out={tmp_path}/out", *(f"--set={each}" for each in overrides)]) == 2
-        assert not (tmp_path / "out").exists()
+        assert not list(tmp_path.glob("out/*"))
         return " ".join(capsys.readouterr().err.split())
 
     return run

@@ -3,6 +3,8 @@ import pytest
 
 from worldmodel_experiments.collision.scores import brier, calibration_error
 
+pytestmark = pytest.mark.optimized
+
 
 def test_forecasts_beat_the_base_rate_and_constant_velocity(experiment, tmp_path):
     metrics = experiment("collision", "parameters={episodes: 24, futures: 32}", "method.moves=5")

@@ -5,6 +5,8 @@ from scipy.spatial.transform import Rotation
 import worldmodel as wm
 from worldmodel_experiments.cube_toss.tosses import cut, fit_flights, start_state
 
+pytestmark = pytest.mark.optimized
+
 EDGE = 0.1048
 
 

@@ -2,6 +2,8 @@ import csv
 
 import pytest
 
+pytestmark = pytest.mark.optimized
+
 
 def test_the_planner_crosses_where_driving_straight_is_hit(experiment, tmp_path):
     metrics = experiment("navigate", "parameters={episodes: 8, demonstrations: 4, steps: 60, epochs: 8}")

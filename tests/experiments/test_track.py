@@ -6,6 +6,8 @@ from PIL import Image
 
 import worldmodel as wm
 
+pytestmark = pytest.mark.optimized
+
 # Round bodies and few frames, which compile and run far sooner than the config's own.
 SMALL = [
     "bodies={ball: {shape: sphere, radius: 0.1, friction: 0.1}}",

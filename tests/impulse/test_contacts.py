@@ -11,6 +11,8 @@ from scipy.spatial.transform import Rotation
 import worldmodel as wm
 from worldmodel_renderers.shapes import Box, Capsule, Cylinder, Sphere
 
+pytestmark = pytest.mark.optimized
+
 
 def deepest_overlaps(world, poses):
     """According to C MuJoCo, in metres."""

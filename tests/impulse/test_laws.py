@@ -7,6 +7,8 @@ from scipy.spatial.transform import Rotation
 
 import worldmodel as wm
 
+pytestmark = pytest.mark.optimized
+
 G = 9.81
 CUBE, BRICK, BALL, GLOBE, PILL = range(5)
 

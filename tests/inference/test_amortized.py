@@ -30,6 +30,7 @@ def network(tmp_path_factory):
     return wm.PosteriorNetwork.load(path)
 
 
+@pytest.mark.optimized
 def test_a_loaded_network_gives_both_modes_a_rotation_and_a_discrete_value(network):
     draws = wm.infer(mirrored, SEEN, network, key=KEY).sample(KEY, 3000)
     assert (draws["value"] > 0).mean() == pytest.approx(0.5, abs=0.08)

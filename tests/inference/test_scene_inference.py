@@ -70,6 +70,7 @@ def test_a_host_renderer_is_refused_before_sampling_with_gradients(sliding):
         wm.infer(episode, {"depth": truth["depth"]}, wm.NUTS(), key=KEY)
 
 
+@pytest.mark.optimized
 def test_nuts_differentiates_physics_to_match_a_linear_regression():
     world = wm.World([wm.Body.sphere("puck", 0.1, mass=2.0, actuated=True)], dt=0.01, floor=False)
 
@@ -90,6 +91,7 @@ def test_nuts_differentiates_physics_to_match_a_linear_regression():
     np.testing.assert_allclose(posterior.draws["both"].std(axis=0), spread, rtol=0.2)
 
 
+@pytest.mark.optimized
 def test_svi_finds_a_position_through_the_jax_renderer():
     world = wm.World([wm.Body.sphere("ball", 0.2)])
     render = wm.renderer(world, CAMERA, "jax", ["depth"], softness=1)

@@ -88,6 +88,7 @@ def test_a_soft_silhouette_has_the_area_of_the_true_one_and_its_derivative():
     np.testing.assert_allclose(slope, true_slope, rtol=0.02)
 
 
+@pytest.mark.optimized
 def test_gradient_descent_recovers_poses_from_3_cm_and_15_degrees(mesh_body):
     lumpy = trimesh.creation.icosphere(3, 0.1)
     lumpy.vertices *= (1 + 0.4 * np.sin(40 * lumpy.vertices).prod(axis=1, keepdims=True)) * (1.5, 1, 0.7)

@@ -84,8 +84,7 @@ def run(
         },
         posterior=shown_posterior,
         prior={
-            name: prior.sample(jax.random.fold_in(prior_key, i), (1000,))
-            for i, (name, prior) in enumerate(PRIORS.items())
+            name: jax.vmap(prior.sample)(jax.random.split(prior_key, 1000)) for name, prior in PRIORS.items()
         },
         truth={name: truth[name] for name in PRIORS},
         frames=(
