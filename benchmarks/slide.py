@@ -50,9 +50,9 @@ def speed(options):
     seconds = []
     for name, episode in (("worldmodel", models.slide()), ("stock brax and pyrender", hand_written.slide())):
         depth = wm.simulate(handlers.substitute(episode, TRUTH), jax.random.key(0)[None])["depth"][0]
-        wm.SMC(METHOD.particles, moves=0).start(episode, key=jax.random.key(0)).update(
-            {"depth": depth[0]}
-        )  # compiles
+        warm_up = wm.SMC(METHOD.particles, moves=0).start(episode, key=jax.random.key(0))
+        warm_up.update({"depth": depth[0]})
+        print(f"{name}: compiled at {time.strftime('%X')}", flush=True)
         start = time.perf_counter()
         posterior = wm.infer(episode, {"depth": depth}, METHOD, key=jax.random.key(options.seed))
         seconds.append(time.perf_counter() - start)

@@ -5,6 +5,7 @@ a thread, which runs whole chunks by itself. With several devices, each chunk is
 """
 
 import functools
+import itertools
 import math
 import os
 from collections import deque
@@ -104,12 +105,16 @@ class ChunkedMap:
             lambda leaf: leaf if _is_small(leaf) else jax.device_put(leaf, everywhere), shared
         )
         x64 = jax.enable_x64.value  # a thread does not inherit it
+        calls = itertools.count()
 
         def run(piece: Any) -> Any:
+            nonlocal shared
             if (size := _length(piece)) < padded:
                 # Padding repeats a real sample, so it cannot fail where the batch would not.
                 piece = jax.tree.map(itemgetter(np.minimum(np.arange(padded), size - 1)), piece)
             with original_errors(), jax.enable_x64(x64):
+                if next(calls) == 1:  # it is being used again, so even small arrays are worth placing
+                    shared = jax.device_put(shared, everywhere)
                 return jax.tree.map(lambda leaf: np.asarray(leaf)[:size], program(piece, shared))
 
         return run, _workers(devices)
@@ -238,7 +243,7 @@ def _pool(workers: int, process: int) -> ThreadPoolExecutor:
 
 
 def _is_small(leaf: Any) -> bool:
-    """Passing it with every chunk costs less than one `device_put`."""
+    """Passing it with one chunk costs less than a `device_put`."""
     return not isinstance(leaf, jax.Array) and getattr(leaf, "nbytes", 0) < 2**16
 
 
