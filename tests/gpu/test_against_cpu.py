@@ -118,7 +118,7 @@ def test_gradients_through_physics_and_images(on_both):
 
             def distance(friction):
                 start = world.scene(
-                    jnp.array([[0, 0, 0.1, 1, 0, 0, 0]]), velocity=(0, 1, 0), friction=friction
+                    jnp.array([[0, 0, 0.1, 1, 0, 0, 0]]), velocity=[(0, 1, 0)], friction=friction
                 )
                 end, _ = jax.lax.scan(lambda scene, _: (world.step(scene), None), start, length=3)
                 return render(end).depth[31, 32]
