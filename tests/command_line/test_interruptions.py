@@ -16,6 +16,8 @@ from worldmodel import _cluster
 from worldmodel._cli import main
 from worldmodel._datasets.simulation import simulate_to_folder
 
+pytestmark = pytest.mark.optimized  # as child processes are, or floats would round differently here
+
 SHARDS = 24
 COMMAND = ["simulate", "faulty.yaml", "--episodes", str(8 * SHARDS - 3), "--shard-size", "8", "--out", "out"]
 
