@@ -6,6 +6,8 @@ import random
 import shutil
 import signal
 import socket
+import subprocess
+import sys
 import time
 from pathlib import Path
 
@@ -119,10 +121,28 @@ def test_killed_and_resumed_gives_the_same_bytes(unbroken):
     assert contents() == unbroken
 
 
+def test_ctrl_c_that_lands_in_a_finaliser_is_not_lost():
+    program = """
+import signal, sys, time
+from worldmodel._cli import app, main
+signal.signal(signal.SIGINT, signal.default_int_handler)
+class Unlucky:
+    def __del__(self):
+        signal.raise_signal(signal.SIGINT)
+@app.command
+def work():
+    Unlucky()
+    time.sleep(20)
+sys.exit(main(["work"]))
+"""
+    assert subprocess.run([sys.executable, "-c", program]).returncode == 130
+
+
 def test_ctrl_c_and_a_full_disk_keep_what_is_finished(unbroken):
     Path("stall").touch()
     process = start()
     wait_for(process, 12)
+    time.sleep(0.5)  # until it has stalled
     os.kill(process.pid, signal.SIGINT)
     Path("stall").unlink()
     assert status(process) == 130

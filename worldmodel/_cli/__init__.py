@@ -1,10 +1,13 @@
 """The `worldmodel` command. Each command imports what it needs when it runs, so that help is quick."""
 
 import os
+import signal
 import sys
+import threading
 import traceback
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from cyclopts import App, CycloptsError, Parameter
@@ -31,7 +34,7 @@ for command in (simulate, run, show, export, renderers, check_renderer, doctor):
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run a command, and return its exit status. Set WORLDMODEL_TRACEBACK=1 to see where an error arose."""
     try:
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), _interrupts_never_lost():
             warnings.showwarning = _show_warning
             status = app(arguments, exit_on_error=False, print_error=False)
     except KeyboardInterrupt:
@@ -44,6 +47,24 @@ def main(arguments: Sequence[str] | None = None) -> int:
         print(f"worldmodel: {error}{_users_line(error)}", *sweep, sep="\n  ", file=sys.stderr)
         return USER_ERROR
     return status or 0
+
+
+@contextmanager
+def _interrupts_never_lost() -> Iterator[None]:
+    """Python drops a Ctrl-C that lands in a finaliser or a weak reference's callback, so it is sent again."""
+    usual = sys.unraisablehook
+
+    def hook(dropped: Any) -> None:
+        if dropped.exc_type is KeyboardInterrupt:
+            threading.Timer(0.01, os.kill, (os.getpid(), signal.SIGINT)).start()
+        else:
+            usual(dropped)
+
+    sys.unraisablehook = hook
+    try:
+        yield
+    finally:
+        sys.unraisablehook = usual
 
 
 def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
