@@ -33,7 +33,12 @@ def pictures(images: Mapping[str, np.ndarray]) -> str:
     return "".join(figures)
 
 
+def data_address(kind: str, file: io.BytesIO) -> str:
+    """An address that holds the image itself."""
+    return f"data:image/{kind};base64,{base64.b64encode(file.getvalue()).decode()}"
+
+
 def _address(image: np.ndarray) -> str:
     file = io.BytesIO()
     Image.fromarray(image).save(file, "png")
-    return f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"
+    return data_address("png", file)

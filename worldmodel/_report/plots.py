@@ -1,6 +1,5 @@
 """The pictures in a report, as addresses that hold their own data."""
 
-import base64
 import io
 import math
 from collections.abc import Mapping
@@ -13,6 +12,7 @@ from numpy.typing import ArrayLike
 from PIL import Image
 
 from .. import _checks as checks
+from .._notebook import data_address
 
 MAX_COLUMNS = 6  # of frames
 MAX_PANELS = 24
@@ -97,7 +97,7 @@ def embed(picture: Any) -> str:
         picture.savefig(file, format="png", dpi=110, metadata={"Software": None})
     else:
         _enlarged(_painted(_images("a figure", np.asarray(picture)[None]))[0]).save(file, "png")
-    return _address("png", file)
+    return data_address("png", file)
 
 
 def embed_animation(video: ArrayLike, dt: float) -> str:
@@ -106,7 +106,7 @@ def embed_animation(video: ArrayLike, dt: float) -> str:
     first, *rest = map(_enlarged, _painted(images[::stride]))
     milliseconds = max(20, round(1000 * stride * dt))  # browsers slow down anything quicker
     first.save(file, "gif", save_all=True, append_images=rest, duration=milliseconds, loop=0)
-    return _address("gif", file)
+    return data_address("gif", file)
 
 
 def _widened(low: float, high: float, least: float) -> tuple[float, float]:
@@ -140,7 +140,3 @@ def _painted(images: np.ndarray, like: np.ndarray | None = None) -> np.ndarray:
 def _enlarged(image: np.ndarray) -> Image.Image:
     zoom = max(1, LEAST_HEIGHT // len(image))
     return Image.fromarray(image.repeat(zoom, axis=0).repeat(zoom, axis=1))
-
-
-def _address(kind: str, file: io.BytesIO) -> str:
-    return f"data:image/{kind};base64,{base64.b64encode(file.getvalue()).decode()}"

@@ -9,6 +9,7 @@ import functools
 import platform
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -51,10 +52,8 @@ class _Remembering:
         start = time.perf_counter()
         program = backend.compile_and_load(module, *settings)
         if time.perf_counter() - start >= WORTH_KEEPING:
-            try:
+            with suppress(jax.errors.JaxRuntimeError):  # not every program can be stored
                 PROGRAMS.put(recipe, backend.serialize_executable(program))
-            except jax.errors.JaxRuntimeError:
-                return program  # not every program can be stored
         return program
 
 
