@@ -34,7 +34,7 @@ class TestLanes:
 
     @pytest.fixture
     def lanewise(self):
-        wrapped = Lanewise(self.plain, tile=4)
+        wrapped = Lanewise(self.plain, tile=4, recipe="three sines")
         return lambda x: wrapped(x, like=x)
 
     @pytest.mark.parametrize(

@@ -6,6 +6,7 @@ which is given anew when it is loaded.
 """
 
 import functools
+import os
 import platform
 import time
 from collections.abc import Sequence
@@ -70,7 +71,18 @@ def _processor() -> str:
 
 
 def _compiler_options(device: Any) -> dict[str, Any]:
-    """On the CPU, jaxlib 0.10 can get a sum of sums wrong when it hands both to YNNPACK. Products are safe."""
-    if device.platform == "cpu" and jax.__version_info__ < (0, 12):
-        return {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"}
-    return {}
+    options: dict[str, Any] = {}
+    if device.platform != "cpu":
+        return options
+    # jaxlib 0.10 can get a sum of sums wrong when it hands both to YNNPACK. Products are safe.
+    if jax.__version_info__ < (0, 12):
+        options["xla_cpu_experimental_ynn_fusion_type"] = "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"
+    # An episode is hundreds of small kernels, on which LLVM's last efforts cost seconds and gain next to nothing.
+    if not _effort_is_chosen():
+        options |= {"xla_backend_optimization_level": 2, "xla_llvm_disable_expensive_passes": True}
+    return options
+
+
+def _effort_is_chosen() -> bool:
+    flagged = "xla_backend_optimization_level" in os.environ.get("XLA_FLAGS", "")
+    return flagged or jax.config.values["jax_disable_most_optimizations"]

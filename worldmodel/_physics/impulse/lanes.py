@@ -12,7 +12,7 @@ same machine code, so its result is the same to the last bit in a batch of any s
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Generic, TypeVar
 
@@ -24,6 +24,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 from jaxtyping import Array, Float
 
+from .traces import remembered
 from .vectors import concatenate
 
 Input = TypeVar("Input")
@@ -39,10 +40,11 @@ class Lanewise(Generic[Input, Output]):
     Args:
         fn: Maps a pytree to a pytree. No lane's result may depend on another lane.
         tile: How many lanes to run at once on a CPU.
+        recipe: All that `fn` depends on besides this package's code. Its trace is kept on disk under this.
     """
 
-    def __init__(self, fn: Callable[[Input], Output], tile: int) -> None:
-        self._fn, self._tile = fn, tile
+    def __init__(self, fn: Callable[[Input], Output], tile: int, recipe: str) -> None:
+        self._fn, self._tile, self._recipe = fn, tile, recipe
         self._kernels: dict[tuple[_Packing, _Packing], Kernel] = {}
 
     def __call__(self, sample: Input, like: Output) -> Output:
@@ -52,7 +54,9 @@ class Lanewise(Generic[Input, Output]):
         def kernel(packed: Array) -> Array:
             return wanted.pack(self._fn(given.unpack(packed)))
 
-        cached = self._kernels.setdefault((given, wanted), jax.jit(kernel))
+        cached = self._kernels.setdefault(
+            (given, wanted), _Plain(jax.jit(kernel), self._recipe, given, wanted)
+        )
         packed = _lanewise.bind(given.pack(sample), kernel=cached, size=wanted.size, tile=self._tile)
         return wanted.unpack(packed)
 
@@ -82,6 +86,19 @@ class _Packing:
         rows = jnp.split(packed, np.cumsum([math.prod(shape) for shape in self.shapes])[:-1])
         leaves = [x.reshape(shape + x.shape[1:]) for x, shape in zip(rows, self.shapes, strict=True)]
         return self.tree.unflatten(x > 0 if flag else x for x, flag in zip(leaves, self.flags, strict=True))
+
+
+@dataclass(frozen=True, eq=False)
+class _Plain:
+    """A kernel, with a `repr` that is the same in every process."""
+
+    kernel: Kernel = field(repr=False)
+    recipe: str
+    given: _Packing
+    wanted: _Packing
+
+    def __call__(self, *args: Array) -> Array:
+        return self.kernel(*args)
 
 
 @dataclass(frozen=True)
@@ -120,6 +137,8 @@ def _in_tiles(*args: Float[Array, "*batch _"], kernel: Kernel, size: int, tile: 
 
     # With components first and lanes last, broadcasting from the right is always what is meant.
     with jax.numpy_rank_promotion("allow"):
+        if tile:
+            kernel = remembered(kernel, [jax.ShapeDtypeStruct((x.shape[-1], lanes), x.dtype) for x in args])
         results = jax.lax.map(lambda tiles: kernel(*tiles), [cut(x) for x in args])
     return results.mT.reshape(-1, size)[:count].reshape(*batch, size)
 

@@ -1,6 +1,7 @@
 """What is known about a world before it runs: its convex parts, and which collider each pair of them needs."""
 
 import enum
+import hashlib
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -94,6 +95,8 @@ class Layout:
         self.body = np.array([part.body for part in parts], np.int32)
         self.is_hull = np.array([part.kind == Kind.HULL for part in parts])
         self.vertices = _padded([np.zeros((1, 3)) if p.vertices is None else p.vertices for p in parts])
+        outline = [(p.body, p.kind) for p in parts], list(fixed), floor, self.vertices.shape
+        self.digest = hashlib.sha256(repr(outline).encode() + self.vertices.tobytes()).hexdigest()
 
         pairs: dict[Collider, list[tuple[int, int]]] = {}
         for i, part in enumerate(parts):

@@ -52,7 +52,7 @@ class Stepper:
 
     def __init__(self, layout: Layout, dt: float) -> None:
         self.layout = layout
-        self._step = Lanewise(partial(_step, layout, dt), layout.tile)
+        self._step = Lanewise(partial(_step, layout, dt), layout.tile, f"{layout.digest} {dt!r}")
 
     def no_impulses(self) -> Float[Array, "6 slots"]:
         """A cold start for `Problem.impulses`."""
