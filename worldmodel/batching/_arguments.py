@@ -56,11 +56,11 @@ def is_tracing() -> bool:
         return here != get_opaque_trace_state()
 
 
-@dataclass(frozen=True, eq=False)
 class Constant:
     """Any value as a cache key: by type and equality if it can be hashed, and otherwise by identity."""
 
-    value: Any
+    def __init__(self, value: Any) -> None:
+        self.value = value
 
     def _key(self) -> object:
         try:

@@ -46,7 +46,7 @@ class Result(NamedTuple):
 
 @dataclass(frozen=True)
 class Sample:
-    """A call, and the key under which its compiled programs are kept.
+    """A call, less its arrays.
 
     Attributes:
         constants: The function, its arguments and its keywords, less their arrays.

@@ -11,11 +11,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from .. import _checks as checks
-from ._arguments import is_array, is_tracing, split
+from ._arguments import Constants, is_array, is_tracing, split
 from ._axes import Axis, argument_axes, batch_size
 from ._chunks import CPU_CHUNK, ChunkedMap, Devices, default_devices, shaped, signature, spread
 from ._host_errors import deferred_errors
 from ._named_axis import ACROSS_CHUNKS, ACROSS_DEVICES, BatchAxis
+from ._remembered import Remembered
 from ._resident import run_resident
 from ._sample import Result, Sample, Trace, inspect, move_axis
 
@@ -87,20 +88,27 @@ def run(
     rows = [move_axis(array, position, 0) for array, position in pairs if position is not None]
     shared = [array for array, position in pairs if position is None]
     out_axes = jax.tree.map(lambda axis: axis.item() if is_array(axis) else axis, out_axes)
-    sample = Sample(constants, tuple(axis.position is not None for axis in axes), split(out_axes)[0])
+    call = constants, tuple(axis.position is not None for axis in axes), split(out_axes)[0]
     if is_tracing():
-        result = _inline(sample, rows, shared, options)
+        result = _inline(Sample(*call), rows, shared, options)
     else:
-        result = _programs(sample, options.axis_name, None if options.axis_name is None else size).run(
-            rows, shared, options
-        )
+        programs = _programs(*call, options.axis_name, None if options.axis_name is None else size)
+        result = programs.run(rows, shared, options)
     return result.form.join(result.stacked, result.common)
 
 
 class _Programs:
     """The ways to run one call, and what has been compiled for each. A named axis fixes the batch's size."""
 
-    def __init__(self, sample: Sample, name: Hashable, size: int | None) -> None:
+    def __init__(
+        self,
+        constants: Constants,
+        mapped: tuple[bool, ...],
+        out_axes: Constants,
+        name: Hashable,
+        size: int | None,
+    ) -> None:
+        sample = Sample(constants, mapped, out_axes)
         self._name, self._traces = name, dict[Hashable, Trace]()
         self._fn = fn = jax.jit(lambda rows, shared: sample(rows, shared))
         self._host_errors: list[Exception] = []
@@ -158,7 +166,7 @@ class _Programs:
         return result if options.devices else jax.tree.map(np.array, result)
 
 
-_programs = functools.lru_cache(maxsize=64)(_Programs)
+_programs = Remembered(_Programs, most=64)
 
 
 def _apart(mapped: ChunkedMap, rows: list[Any], shared: list[Any], options: Options) -> list[Any]:
