@@ -32,8 +32,8 @@ JOINTS = ("joint_position", "joint_velocity")
 
 
 def scene_dict(scene: Scene) -> dict[str, dict[str, Any]]:
-    """The values of each body, by name. Any field of `scene` may have a leading time axis."""
-    columns = {key: jnp.unstack(getattr(scene, key), axis=-1 - axes) for key, axes in AXES.items()}
+    """The values of each body, by name. Any field of `scene` may have leading axes."""
+    columns = {key: _by_body(getattr(scene, key), -1 - axes) for key, axes in AXES.items()}
     bodies = {name: {key: columns[key][index] for key in AXES} for index, name in enumerate(scene.names)}
     if scene.joint_position.size:
         bodies[scene.names[0]] |= {key: getattr(scene, key) for key in JOINTS}
@@ -73,6 +73,12 @@ def scene_fields(
     return values | {
         key: row(names[0], key, 1) if key in bodies[names[0]] else jnp.zeros(0) for key in JOINTS
     }
+
+
+def _by_body(values: Any, axis: int) -> Sequence[Any]:
+    if isinstance(values, np.ndarray):
+        return [body.copy() for body in np.moveaxis(values, axis, 0)]
+    return jnp.unstack(values, axis=axis)
 
 
 def _with_absent_bodies(

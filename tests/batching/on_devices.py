@@ -16,7 +16,7 @@ import numpyro.distributions as dist
 from jax import lax
 
 import worldmodel as wm
-from worldmodel._episode.simulation import run_episode
+from worldmodel._episode.simulation import by_body, run_episode
 from worldmodel.batching import vmap
 
 jax.config.update("jax_num_cpu_devices", 8)
@@ -38,7 +38,7 @@ def episode():
 
 
 def trajectory(key):
-    record = run_episode(episode, key)
+    record = by_body(run_episode(episode, key))
     return record["draw"], jnp.stack([body["position"] for body in record["scene"].values()])
 
 

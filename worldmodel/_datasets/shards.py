@@ -18,7 +18,7 @@ import numpy as np
 
 from .. import _hdf5
 from .._config import LoadedConfig
-from .._episode.simulation import batched_episode
+from .._episode.simulation import EPISODES_PER_CORE, batched_episode, by_body
 from ..store import _writing
 from ..store._locking import Draft
 from ..store._manifest import Manifest, shard_path
@@ -48,7 +48,7 @@ class Simulator:
         with ExitStack() as stack:
             self._run, self._shared = batched_episode(stack.enter_context(config.episode()), ())
             self._keys = jax.eval_shape(lambda: jax.random.split(jax.random.key(0), 1))
-            self._like = self._run.result(self._keys, self._shared)
+            self._like = jax.eval_shape(by_body, self._run.result(self._keys, self._shared))
             if list(self._like) == ["diverged"]:
                 raise ValueError(
                     "the episode records nothing: it has no scene, numpyro.sample or numpyro.deterministic"
@@ -63,7 +63,7 @@ class Simulator:
 
     def chunk_size(self, most: int) -> int:
         """As for an endless batch, so that the chunk, and with it the rounding, does not depend on the cores."""
-        preferred = self._run.chunk_size(self._keys, self._shared, MAX_EPISODES)
+        preferred = self._run.chunk_size(self._keys, self._shared, MAX_EPISODES, EPISODES_PER_CORE)
         return self._run.fitted(self._keys, self._shared, min(preferred, most))
 
     def write(
@@ -96,7 +96,7 @@ class Simulator:
 
         def counted(pieces: Iterable[Any]) -> Iterator[Any]:
             for piece in pieces:
-                yield piece
+                yield by_body(piece)
                 written.simulated += len(piece["diverged"])
                 written.diverged += int(piece["diverged"].sum())
                 progress(len(piece["diverged"]))

@@ -1,5 +1,6 @@
 """The time loop of an episode, and the scenes that it leaves in the record."""
 
+import inspect
 from collections.abc import Callable
 from dataclasses import fields
 from typing import Any, NamedTuple, TypeVar
@@ -45,6 +46,7 @@ def rollout(step: Callable[[Carry, Array], Carry], scene: Carry, steps: int) -> 
     Returns:
         The carry after the last step.
     """
+    _check_step(step)
     step, scene, steps = announce(Rollout(step, scene, checks.count("steps", steps, MAX_STEPS)))
 
     def recorded_step(carry: Carry, t: Array) -> tuple[Carry, Scene | None]:
@@ -133,6 +135,15 @@ def first_scene(tree: Any) -> Scene | None:
 def _send(span: Span) -> None:
     if _PYRO_STACK:
         apply_stack({"type": "scenes", "value": span})
+
+
+def _check_step(step: Any) -> None:
+    try:
+        inspect.signature(step).bind("scene", "t")
+    except TypeError as error:
+        raise TypeError(f"rollout takes a function step(scene, t), then the first scene: {error}") from None
+    except ValueError:  # a built-in may not say what it takes
+        pass
 
 
 def _check_same_form(given: Any, returned: Any) -> None:

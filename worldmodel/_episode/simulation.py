@@ -11,19 +11,24 @@ import numpy as np
 from jaxtyping import Array
 from numpyro import handlers
 
+from .. import _checks as checks
 from .._scene import Scene
 from .._scene_dict import existing_bodies, scene_dict
 from .._sites import Sites
-from ..batching import vmap
 from ..batching._arguments import Constant, Constants, check_args, is_array, split_arguments
+from ..batching._axes import argument_axes
 from ..batching._chunks import ChunkedMap
 from ..batching._ragged import run_ragged
+from ..batching._vmap import Options, run
 from .rollouts import Scenes, first_scene
 
 RESERVED = ("scene", "diverged")
 
 # No rigid body in a sound simulation moves this fast, in m/s.
 RUNAWAY_SPEED = 1000.0
+
+# More run no faster. With so few, a small trial already compiles the program that the real batch will use.
+EPISODES_PER_CORE = 32
 
 
 def simulate(
@@ -51,9 +56,11 @@ def simulate(
     """
     keys = _checked_keys(keys)
     _check_episode(episode, args)
-    records = vmap(_run_with, (None, 0, in_axes), chunk=chunk)(episode, keys, tuple(args))
+    options = Options(None if chunk is None else checks.count("chunk", chunk), per_core=EPISODES_PER_CORE)
+    call = episode, keys, tuple(args)
+    records = run(_run_with, call, {}, argument_axes(_run_with, (None, 0, in_axes), call, {}), 0, options)
     _warn_of(records["diverged"])
-    return records
+    return by_body(records)
 
 
 def simulate_ragged(
@@ -75,7 +82,7 @@ def simulate_ragged(
     """
     keys = _checked_keys(keys)
     _check_episode(episode, args)
-    records = run_ragged(run_episode, episode, items, keys, args, sizes, chunk)
+    records = run_ragged(_run_by_body, episode, items, keys, args, sizes, chunk)
     _warn_of([record["diverged"] for record in records])
     return [each | {"scene": existing_bodies(each["scene"])} if "scene" in each else each for each in records]
 
@@ -97,8 +104,17 @@ def _run_with(episode: Callable[..., Any], keys: Array, args: Sequence[Any]) -> 
     return run_episode(lambda: episode(*args), keys)
 
 
+def _run_by_body(episode: Callable[[], Any], key: Array) -> dict[str, Any]:
+    return by_body(run_episode(episode, key))
+
+
+def by_body(records: dict[str, Any]) -> dict[str, Any]:
+    """Records with their `Scene` as a dict. It is best left to the host: XLA would compile a kernel for each array."""
+    return records | {"scene": scene_dict(records["scene"])} if "scene" in records else records
+
+
 def run_episode(episode: Callable[[], Any], key: Array) -> dict[str, Any]:
-    """One episode's record."""
+    """One episode's record, with its scenes still in one `Scene`."""
     with handlers.block(), (found := Sites()), (scenes := Scenes()), handlers.seed(rng_seed=key):
         returned = episode()
     return _record(found.sites, scenes.joined() or first_scene(returned))
@@ -113,7 +129,7 @@ def _record(sites: dict[str, dict[str, Any]], scenes: Scene | None) -> dict[str,
     for value in jax.tree.leaves(values):
         diverged |= jnp.isnan(value).any()
     if scenes is not None:
-        values["scene"] = scene_dict(scenes)
+        values["scene"] = scenes.replace(solver=None)
         diverged |= ~(jnp.abs(scenes.velocity) < RUNAWAY_SPEED).all()
         diverged |= ~(jnp.isfinite(scenes.pose).all() & jnp.isfinite(scenes.angular_velocity).all())
     return values | {"diverged": diverged}

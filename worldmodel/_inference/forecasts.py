@@ -11,7 +11,7 @@ from numpyro import handlers
 from numpyro.primitives import Messenger
 
 from .. import _checks as checks
-from .._episode.simulation import run_episode
+from .._episode.simulation import by_body, run_episode
 from .._loop import Rollout, dependent_outputs
 from ..batching import unstack
 from ..batching._chunks import ChunkedMap
@@ -91,7 +91,7 @@ def forecast(
     program = structure.program(
         "forecast", steps, replays, build=lambda: ChunkedMap(_Continuation(structure, steps, replays))
     )
-    return Futures(program((jax.random.split(key, samples), *draws), shared))
+    return Futures(by_body(program((jax.random.split(key, samples), *draws), shared)))
 
 
 class _Continuation:
