@@ -16,10 +16,10 @@ from worldmodel_renderers.shapes import Mesh
 
 from .. import _checks as checks
 from .mesh_colors import merged_colors
+from .mesh_sizes import MAX_TRIANGLES, check_size, wrong_count
 from .winding import wind_outwards
 
 FORMATS = ("obj", "ply", "stl", "glb", "gltf")
-MAX_TRIANGLES = 10_000_000
 TURN_TO_Z_UP = {"z": np.eye(3), "y": np.array([[1, 0, 0], [0, 0, -1], [0, 1, 0]])}
 
 
@@ -65,6 +65,7 @@ def _read_parts(path: Path) -> tuple[list[trimesh.Trimesh], list[str]]:
         raise FileNotFoundError(f"there is no mesh file {path}.{hint}")
     if kind not in FORMATS:
         raise ValueError(f"{path} is not a kind of mesh file that can be read: use {', '.join(FORMATS)}")
+    check_size(path, kind)
 
     side_files = _SideFiles(path)
     try:
@@ -83,7 +84,7 @@ def _read_parts(path: Path) -> tuple[list[trimesh.Trimesh], list[str]]:
     ]
     triangles = sum(len(part.faces) for part, _ in placed)
     if not 0 < triangles <= MAX_TRIANGLES:
-        raise ValueError(f"{path} holds {triangles:,} triangles, but a mesh needs 1 to {MAX_TRIANGLES:,}")
+        raise wrong_count(path, triangles)
     if any(part.faces.min() < 0 or part.faces.max() >= len(part.vertices) for part, _ in placed):
         raise ValueError(f"{path} has faces that name vertices which it does not hold")
     return [part.copy().apply_transform(matrix) for part, matrix in placed], side_files.missing
