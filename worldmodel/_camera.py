@@ -1,6 +1,7 @@
 """The pinhole camera."""
 
 import math
+import warnings
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Self
@@ -67,16 +68,16 @@ class Camera:
             raise ValueError(f"eye and target are both {tuple(eye)}, so the camera has no direction")
         if not 0 < checks.number("fov", fov) < 180:
             raise ValueError(f"fov must be between 0 and 180 degrees, not {fov!r}")
+        if fov < math.pi:
+            warnings.warn(f"fov is in degrees, and {fov:g} is very narrow: is it in radians?", stacklevel=2)
         forward /= np.linalg.norm(forward)
         right = np.cross(forward, (0, 0, 1)) if forward[:2].any() else np.array([1.0, 0.0, 0.0])
         right /= np.linalg.norm(right)
         rotation = Rotation.from_matrix(np.column_stack([right, np.cross(forward, right), forward]))
         pose = (*position, *rotation.as_quat(scalar_first=True))
 
-        width, height = (
-            checks.count("width", width, MAX_IMAGE_SIDE),
-            checks.count("height", height, MAX_IMAGE_SIDE),
-        )
+        width = checks.count("width", width, MAX_IMAGE_SIDE)
+        height = checks.count("height", height, MAX_IMAGE_SIDE)
         focal = height / 2 / math.tan(math.radians(fov) / 2)
         return cls(width, height, focal, focal, (width - 1) / 2, (height - 1) / 2, pose, near=near, far=far)
 

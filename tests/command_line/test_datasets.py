@@ -158,6 +158,9 @@ def test_batches_serve_a_training_loop(run):
     poses = pickle.loads(pickle.dumps(wm.store.open("out", keys=["poses"])))  # as a data loader would
     assert list(poses[0]) == ["poses"]
     np.testing.assert_array_equal(poses.batch([19, 3, 3, -12])["poses"], whole["poses"][[19, 3, 3, 8]])
+    mask = np.arange(20) % 7 == 2
+    for given in (mask, mask.tolist()):
+        np.testing.assert_array_equal(poses.batch(given)["poses"], whole["poses"][mask])
     jax.tree.map(np.testing.assert_array_equal, next(wm.store.open("out").batches(20)), whole)
 
     def order(seed):

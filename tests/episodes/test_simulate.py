@@ -230,7 +230,10 @@ def noise(*_):
             r"changed the shape of carry from \(\) to \(2,\)",
         ),
         (lambda: numpyro.deterministic("rgb", None), "'rgb' was given None.*`channels`"),
-        (lambda: wm.rollout(noise, 0.0, 0), "steps must be a whole number"),
+        (lambda: wm.rollout(lambda x, t: x, 0.0, 0), "steps must be a whole number"),
+        (lambda: wm.rollout(lambda x: x, 0.0, 2), r"takes a function step\(scene, t\)"),
+        (lambda: wm.DepthNoise(np.ones((2, 2)), -1), "sigma of DepthNoise must be a positive number, not -1"),
+        (lambda: wm.ColorNoise(np.ones((2, 2, 3)), 1, outliers=2), "outliers of ColorNoise .* 0 to 1, not 2"),
     ],
 )
 def test_mistakes_in_an_episode_are_named(model, message):

@@ -53,10 +53,18 @@ def test_a_mistake_is_named(model, observed, method, message):
         wm.infer(model, observed, method, key=KEY)
 
 
-@pytest.mark.parametrize("unit", [1000, -1])
-def test_depth_that_cannot_be_metres_warns(unit):
-    with pytest.warns(UserWarning, match=f"median depth observed for 'depth' is {unit},"):
-        wm.infer(wall, {"depth": np.full((2, 2), unit)}, wm.SMC(8, moves=0), key=KEY)
+def wall_over_time():
+    wm.rollout(lambda carry, t: wall() or carry, 0.0, 3)
+
+
+@pytest.mark.parametrize(("model", "shape"), [(wall, (2, 2)), (wall_over_time, (1, 2, 2))])
+@pytest.mark.parametrize(
+    ("value", "message"),
+    [(1000, "median depth is 1000,"), (-1, "median depth is -1,"), (np.nan, "is NaN or masked")],
+)
+def test_depth_that_cannot_be_metres_warns(model, shape, value, message):
+    with pytest.warns(UserWarning, match=f"observed for 'depth'.* {message}"):
+        wm.infer(model, {"depth": np.full(shape, value)}, wm.SMC(8, moves=0), key=KEY)
 
 
 def test_chains_in_different_modes_warn_in_words():

@@ -141,7 +141,8 @@ def test_maps_and_risks_are_the_normal_probabilities(scenes):
 
 
 def test_visibility_is_the_area_of_a_circular_segment(scenes):
-    camera = wm.Camera.look_at((0, -50, 0), (0, 0, 0), 400, 80, fov=0.6)
+    with pytest.warns(UserWarning, match="is it in radians"):
+        camera = wm.Camera.look_at((0, -50, 0), (0, 0, 0), 400, 80, fov=0.6)
     with wm.renderer(PAIR, camera) as render:
         query, some = queries.visibility(render, "ball"), scenes[:20]
         cut = np.clip(-scenes.records["x"][:20] / 0.2, -1, 1)

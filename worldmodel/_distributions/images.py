@@ -8,13 +8,18 @@ from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.scipy.stats import norm
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float
 from numpyro.distributions import Distribution, constraints
 
+from .. import _checks as checks
+
 # In a mixture, a normal's tail is held at e to minus this power, just above where float32 would lose it.
 EXPONENT_RANGE = 80.0
+
+SUSPECT_DEPTH = 100.0  # metres, which is where a camera ends by default
 
 
 class DepthNoise(Distribution):
@@ -64,6 +69,7 @@ class DepthNoise(Distribution):
         _check_image(depth, 2, "DepthNoise needs an image, such as render(scene).depth")
         self.depth, self.sigma, self.max_depth, self.redundancy = depth, sigma, max_depth, redundancy
         self.outliers, self.missing, self.clutter = outliers, missing, clutter
+        _check_plain_numbers(self)
         # Faults that are known not to occur cost nothing.
         self._faults = tuple(
             name for name in ("outliers", "missing", "clutter") if not _is_zero(getattr(self, name))
@@ -110,6 +116,16 @@ class DepthNoise(Distribution):
             return (pixels / redundancy).sum(axis=(-2, -1))
         return pixels.sum(axis=(-2, -1)) / self.redundancy
 
+    @staticmethod
+    def _doubt(observed: np.ndarray) -> str | None:
+        """In the wrong unit, nearly every pixel would pass for an outlier, and a wrong answer would look right."""
+        if not observed.any() or 0 < (middle := np.median(observed[observed != 0])) < SUSPECT_DEPTH:
+            return None
+        return (
+            f"the median depth is {middle:.4g}, but depth is metres in front of the camera. "
+            "If it is in millimetres, multiply it by 0.001."
+        )
+
 
 class ColorNoise(Distribution):
     """A noisy colour image, from 0 to 1. The last three axes of `color` are one event.
@@ -142,6 +158,7 @@ class ColorNoise(Distribution):
         if any(jnp.ndim(value) for value in (sigma, outliers, redundancy)):
             raise ValueError("sigma, outliers and redundancy of ColorNoise must be scalars")
         self.color, self.sigma, self.outliers, self.redundancy = color, sigma, outliers, redundancy
+        _check_plain_numbers(self)
         self._exact = _is_zero(outliers)
         super().__init__(jnp.shape(color)[:-3], jnp.shape(color)[-3:], validate_args=validate_args)
 
@@ -182,6 +199,16 @@ def _without_gaps(image: ArrayLike, rank: int) -> tuple[Array, Array]:
 
 def _is_zero(value: Any) -> bool:
     return isinstance(value, int | float) and value == 0
+
+
+def _check_plain_numbers(distribution: Distribution) -> None:
+    for name, allowed in distribution.arg_constraints.items():
+        if isinstance(value := getattr(distribution, name), int | float):
+            label = f"{name} of {type(distribution).__name__}"
+            if allowed is constraints.positive:
+                checks.positive(label, value)
+            else:
+                checks.number(label, value, 0, 1)
 
 
 def _check_image(image: Any, axes: int, need: str) -> None:

@@ -33,6 +33,7 @@ class Model:
         within: Those in its step, with the shape of one row.
         steps: Its length. It is None if there is no rollout that can be taken apart.
         derived: The small deterministic sites of the whole episode, of the part before the rollout, and of its step.
+        doubts: For sites whose distribution has one, a function that says what looks wrong in an observed value.
         self_observed: Whether the step, and the code after the rollout, score something by `obs=` or `factor`.
     """
 
@@ -74,6 +75,7 @@ class Model:
                 rollout = self.start(arrays)
         self.sites, self.before, self.looped = whole.open, before.open, whole.looped
         self.names, self.scores_itself = whole.names, bool(whole.scored)
+        self.doubts = whole.doubts
         self.derived = {"whole": whole.derived, "before": before.derived, "step": {}}
         if rollout is None:
             return
@@ -143,6 +145,7 @@ class _Survey(Messenger):
         self.derived: dict[str, Site] = {}
         self.scored: set[str] = set()
         self.looped: set[str] = set()
+        self.doubts: dict[str, Callable[[Any], str | None]] = {}
         self._preset: set[str] = set()
 
     def process_message(self, msg: dict[str, Any]) -> None:
@@ -160,3 +163,8 @@ class _Survey(Messenger):
             self.scored.add(msg["name"])
         elif msg["type"] == "sample" and msg["name"] not in self._preset:
             self.open[msg["name"]] = Site.of(msg)
+            base = msg["fn"]
+            while (inner := getattr(base, "base_dist", getattr(base, "rows", None))) is not None:
+                base = inner
+            if hasattr(base, "_doubt"):
+                self.doubts[msg["name"]] = base._doubt

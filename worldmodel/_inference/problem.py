@@ -17,8 +17,6 @@ from .model import Model, model_of
 from .scoring import Observation, Scorer
 from .sites import MAX_SITE_SIZE, Site
 
-SUSPECT_DEPTH = 100.0  # metres, which is where a camera ends by default
-
 Observations = dict[str, Observation]
 
 
@@ -225,13 +223,10 @@ def observation(model: Model, name: str, given: Any, *, one_row: bool = False) -
     value = np.where(seen, numbers, 0)
     if site.kind == "discrete" and (value % 1).any():
         raise ValueError(f"{name!r} is discrete, but its observed values are not whole numbers")
-    if site.is_depth and value.any() and not 0 < (middle := np.median(value[value != 0])) < SUSPECT_DEPTH:
-        # The likelihood would take nearly every pixel for an outlier, and give a wrong answer that looks right.
-        warnings.warn(
-            f"the median depth observed for {name!r} is {middle:.4g}, but depth is metres in front of the camera. "
-            "If it is in millimetres, multiply it by 0.001.",
-            stacklevel=2,
-        )
+    if name in model.doubts and (doubt := model.doubts[name](value)):
+        warnings.warn(f"in what is observed for {name!r}, {doubt}", stacklevel=2)
+    if seen.size and not seen.any() and not one_row:
+        warnings.warn(f"all that is observed for {name!r} is NaN or masked, so it says nothing", stacklevel=2)
     return Observation(value.astype(site.dtype), None if seen.all() else seen)
 
 

@@ -12,7 +12,6 @@ from jaxtyping import Array
 from numpyro.distributions import biject_to, constraints
 from numpyro.distributions.transforms import IdentityTransform, Transform
 
-from .._distributions import DepthNoise
 from .._distributions.pose_support import Poses
 
 # A deterministic site, or an unobserved one in a rollout, with more numbers than this is not stored, and is left out
@@ -43,7 +42,6 @@ class Site:
         shape: For one step, if it is in a rollout.
         kind: "real", "bounded", "pose", "discrete", one of `CURVED`, "other", or "derived" if it is deterministic.
         bounds: The least and greatest value of a discrete site, where they are fixed.
-        is_depth: Whether it is a depth image.
     """
 
     name: str
@@ -51,7 +49,6 @@ class Site:
     dtype: str
     kind: str
     bounds: tuple[int, int] | None = None
-    is_depth: bool = False
 
     @classmethod
     def of(cls, message: Mapping[str, Any]) -> Self:
@@ -61,11 +58,7 @@ class Site:
         support = message["fn"].support
         while isinstance(support, constraints.independent):
             support = support.base_constraint
-        base = message["fn"]
-        while hasattr(base, "base_dist"):
-            base = base.base_dist
-        kind, is_depth = _kind(support), isinstance(base, DepthNoise)
-        return cls(message["name"], value.shape, value.dtype.name, kind, _bounds(support), is_depth)
+        return cls(message["name"], value.shape, value.dtype.name, _kind(support), _bounds(support))
 
     @property
     def size(self) -> int:

@@ -129,9 +129,8 @@ def _fitted(field: str, label: str, value: Any, shape: tuple[int, ...]) -> jax.A
         if field == "pose":
             scalar = ": a position and a quaternion, which worldmodel.pose.make joins"
         raise ValueError(f"{label} has shape {array.shape} but this world needs {shape}{scalar}")
-    if isinstance(
-        array, np.ndarray
-    ):  # traced values cannot be checked; a bad one shows as a diverged episode
+    # Traced values cannot be checked. A bad one shows as a diverged episode.
+    if isinstance(array, np.ndarray):
         words, allowed = ALLOWED.get(field, ("", np.isfinite))
         if not np.isfinite(array).all() or not np.all(allowed(array)):
             raise ValueError(

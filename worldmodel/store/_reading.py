@@ -62,7 +62,12 @@ class Episodes(Sequence[dict[str, Any]]):
         return self._read(operator.index(index) % len(self))
 
     def batch(self, indices: Iterable[int]) -> dict[str, Any]:
-        """These episodes, stacked in this order."""
+        """These episodes, stacked in this order. A boolean mask picks those where it is true."""
+        indices = list(indices)
+        if indices and isinstance(indices[0], bool | np.bool_):
+            if len(indices) != len(self):
+                raise ValueError(f"the mask has {len(indices)} values, but there are {len(self)} episodes")
+            indices = np.flatnonzero(indices).tolist()
         records = [self[index] for index in indices]
         if not records:
             raise ValueError("a batch needs at least one index")

@@ -53,11 +53,8 @@ class PosteriorNetwork:
         """Open what `save` wrote. It runs no code from the file."""
         with read_arrays(Path(path), "network") as (notes, arrays):
             sites = [
-                Site(
-                    **site
-                    | {"shape": tuple(site["shape"]), "bounds": site["bounds"] and tuple(site["bounds"])}
-                )
-                for site in notes["sites"]
+                Site(s["name"], tuple(s["shape"]), s["dtype"], s["kind"], s["bounds"] and tuple(s["bounds"]))
+                for s in notes["sites"]
             ]
             return cls(sites, arrays["scaling"], arrays["weights"], notes["training"])
 
