@@ -2,6 +2,7 @@
 PYTHON ?= python3
 UV := $(or $(shell command -v uv),.tools/bin/uv)
 RUN := $(UV) run --locked
+BENCHMARKS := episode unstack rendering physics tracking ragged scale slide sbibm leaks
 
 .PHONY: demo test test-jax lint benchmarks gpu
 
@@ -22,17 +23,17 @@ lint: | $(UV)
 	$(RUN) mypy
 	$(RUN) lint-imports
 
-benchmarks: | $(UV)
-	$(RUN) python benchmarks/episode.py
-	$(RUN) python benchmarks/unstack.py
-	$(RUN) python benchmarks/physics.py
-	$(RUN) python benchmarks/rendering.py
-	$(RUN) python benchmarks/slide.py
-	$(RUN) python benchmarks/tracking.py
+benchmarks:  ## About 80 minutes. One that fails does not stop the rest.
+	$(MAKE) --keep-going --jobs=1 $(BENCHMARKS:%=benchmark-%)
+
+benchmark-sbibm: | $(UV)
 	$(if $(WORLDMODEL_DATA),$(RUN) --with scikit-learn python benchmarks/sbibm.py,@echo "sbibm.py needs WORLDMODEL_DATA")
-	$(RUN) python benchmarks/ragged.py
-	$(RUN) python benchmarks/scale.py
-	$(RUN) python benchmarks/leaks.py
+
+benchmark-physics: | $(UV)  # on one core, which is all that its peers use
+	$(if $(shell command -v taskset),taskset -c 0) $(RUN) python benchmarks/physics.py
+
+benchmark-%: | $(UV)
+	$(RUN) python benchmarks/$*.py
 
 gpu: | $(UV)  ## Install JAX's CUDA build, compare the GPU with the CPU, and run the benchmarks on it.
 	$(RUN) --extra cuda pytest -m gpu tests/gpu

@@ -93,7 +93,7 @@ def measure(side, out, started):
         return
     np.savez(out, depth=[r["depth"][0] for r in records], positions=[positions(r) for r in records])
     if side.startswith("worldmodel"):
-        simulate(keys)  # a larger batch may take a larger chunk
+        simulate(keys)  # with many cores, a larger batch takes a larger chunk
     seconds = []
     for _ in range(3):
         start = time.perf_counter()

@@ -10,6 +10,7 @@ import resource
 from pathlib import Path
 
 import jax
+import numpy as np
 import numpyro
 
 import worldmodel as wm
@@ -43,10 +44,17 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=100)
     rounds = parser.parse_args().rounds
+    counts = []
     for number in range(1, rounds + 1):
         one_round(number, 1000)
+        counts.append(held())
         if number % (rounds // 10) == 0:
+            megabytes, threads, files = counts[-1]
             print(
-                "{:7,} episodes: {:5.0f} MB, {} threads, {} open files".format(1000 * number, *held()),
+                f"{1000 * number:7,} episodes: {megabytes:5.0f} MB, {threads} threads, {files} files",
                 flush=True,
             )
+    # The first round compiles, and the allocator holds on to a little more or less after each.
+    early, late = np.median(counts[1:10], axis=0), np.median(counts[-9:], axis=0)
+    print(f"memory at the end is {late[0] / early[0]:.3f} of that at the start")
+    assert (late <= early * (1.05, 1, 1)).all(), "it grew"

@@ -9,6 +9,7 @@
 import argparse
 import contextlib
 import io
+import os
 import time
 import warnings
 
@@ -20,6 +21,8 @@ import numpy as np
 from scipy.spatial.transform import Rotation
 
 import worldmodel as wm
+
+os.environ["WORLDMODEL_CACHE"] = "0"  # so that tracing is timed in full
 
 DT, STOCK_DT = 0.04, 0.002
 

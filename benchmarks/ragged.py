@@ -84,7 +84,10 @@ if __name__ == "__main__":
     (first_ragged, records), (first_padded, stacked) = (timed(run, keys, masses) for run in (ragged, padded))
     check_same(records, stacked)
     del records, stacked
-    print(f"first call, with compiling: ragged {first_ragged:.0f} s, padded {first_padded:.0f} s", flush=True)
+    print(
+        f"first call, with any compiling: ragged {first_ragged:.0f} s, padded {first_padded:.0f} s",
+        flush=True,
+    )
     times = [[timed(run, keys, masses)[0] for run in (ragged, padded)] for _ in range(REPEATS)]
     ours, theirs = np.mean(times, axis=0)
     print(f"ragged {ours:.2f} s, padded to {MOST} {theirs:.2f} s: {theirs / ours:.1f}× faster")

@@ -191,7 +191,9 @@ def cores():
 def dask():
     alone, shared = baseline(), apart(to_disk, 8192, 2, (), 2)
     assert alone["first shard"] == shared["first shard"]
-    print(f"two Dask workers {shared['rate']:.0f} episodes a second, and the same bytes as one process")
+    print(
+        f"two Dask workers {shared['rate']:.0f} episodes a second, one process {alone['rate']:.0f}: the same bytes"
+    )
 
 
 def disk():
@@ -281,6 +283,9 @@ if __name__ == "__main__":
     if unknown := set(options.parts) - set(parts):
         parser.error(f"there is no part {unknown.pop()}: choose from {', '.join(parts)}")
     scratch = Path(tempfile.mkdtemp(dir=options.scratch)).resolve()
+    os.environ["WORLDMODEL_CACHE"] = (
+        "0"  # or only the first run would compile, and the peaks could not be compared
+    )
     options.baseline = (options.baseline or scratch / "baseline.json").resolve()
     try:
         os.chdir(scratch)
