@@ -12,9 +12,10 @@ from contextlib import contextmanager
 
 import numpy as np
 
+from .._geometry import tessellate
 from .._protocol import Images, Setup, View, empty_views, pick
 from ..shapes import Sphere
-from .compiler import compile_ahead
+from .compiler import prepare
 from .frames import draw_frames
 from .shading import shade_frames
 from .tables import Bodies, Canvas, Lens, Paint, Scratch
@@ -63,8 +64,8 @@ class Raster:
         self._helpers.shutdown()
 
     def _compile_ahead(self) -> threading.Thread | None:
-        last, channel = (shade_frames, "rgb") if self._shaded else (draw_frames, "depth")
-        return compile_ahead(last, f"import {__name__} as raster; raster._Compiling({channel!r})")
+        kind = "rgb" if self._shaded else "depth", len(self._bodies.faces) > 0
+        return prepare(draw_frames, f"import {__name__} as raster; raster._Compiling{kind!r}")
 
     def _runs(self, frames: int, threads: int) -> Iterator[slice]:
         """Runs of frames for threads to take in turn: long, to share still bodies, but enough to balance."""
@@ -96,10 +97,11 @@ class Raster:
 
 
 class _Compiling(Raster):
-    """Compiles the kernels for a channel by drawing no frames. Their types are the same for every setup."""
+    """Compiles the kernels by drawing no frames. Their types depend on nothing else in a setup."""
 
-    def __init__(self, channel: str) -> None:
-        setup = Setup((Sphere(1.0),), True, 2, 2, 1.0, 1.0, 0.0, 0.0, 0.1, 1.0, (channel,))
+    def __init__(self, channel: str, meshes: bool) -> None:
+        shape = tessellate(Sphere(1.0)) if meshes else Sphere(1.0)
+        setup = Setup((shape,), True, 2, 2, 1.0, 1.0, 0.0, 0.0, 0.1, 1.0, (channel,))
         super().__init__(setup)
         self._draw(iter([slice(0)]), empty_views(0, 1), setup.empty(0))
 

@@ -8,11 +8,13 @@ import sys
 import threading
 import zlib
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import numba
 import numpy as np
+from numba.core.compiler_lock import global_compiler_lock
 from numba.extending import register_jitable
 
 from .. import _formulas
@@ -39,20 +41,36 @@ def kernel(function: Callable[..., None]) -> Callable[..., None]:
 
 
 @functools.cache
-def compile_ahead(function: Any, program: str) -> threading.Thread | None:
-    """Unless a kernel is on disk already, run a program that puts it there. Join the thread before calling it.
+def prepare(function: Any, program: str) -> threading.Thread:
+    """Get ready to load a kernel, which `program` puts on disk, while the caller does other things.
 
-    In this process numba would hold the GIL, and swallow the warnings of every other thread while it compiles.
+    Join the thread before calling the kernel.
     """
-    folder = function.stats.cache_path
-    index = f"*{function.__qualname__}-*.py{sys.version_info.major}{sys.version_info.minor}*.nbi"
-    if folder is None or not sys.executable or any(Path(folder).glob(index)):
-        return None
-    # If it fails, the kernel is compiled at its first call, where the error is seen.
-    options = {"env": os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}, "capture_output": True}
-    thread = threading.Thread(target=subprocess.run, args=([sys.executable, "-c", program],), kwargs=options)
+
+    def work() -> None:
+        _run_once(program, function.stats.cache_path)
+        with global_compiler_lock:
+            function.targetctx.refresh()  # numba's own imports, which take ten times as long as the loading
+
+    thread = threading.Thread(target=work)
     thread.start()
     return thread
+
+
+def _run_once(program: str, folder: str | None) -> None:
+    """In this process numba would hold the GIL, and swallow the warnings of every other thread while it compiles."""
+    if folder is None or not sys.executable:
+        return
+    versions = f"{program} {sys.version} {numba.__version__}"
+    done = Path(folder) / f"raster-{zlib.crc32(versions.encode(), _DIGEST):08x}.done"
+    # If it fails, the kernel is compiled at its first call, where the error is seen.
+    with suppress(OSError, subprocess.CalledProcessError):
+        if not done.exists():
+            paths = {"PYTHONPATH": os.pathsep.join(sys.path)}
+            subprocess.run(
+                [sys.executable, "-c", program], env=os.environ | paths, capture_output=True, check=True
+            )
+            done.touch()
 
 
 for _, formula in inspect.getmembers(_formulas, inspect.isfunction):
