@@ -9,10 +9,12 @@ first, and a second process then finds what the first left in them.
 import argparse
 import json
 import os
+import statistics
 import subprocess
 import sys
 import tempfile
 import time
+import timeit
 from pathlib import Path
 
 STEPS, DT, SIZE, FIRST_BATCH = 20, 0.04, 64, 64
@@ -21,6 +23,9 @@ BOXES, RADIUS = [(0.2, 0.2, 0.2), (0.3, 0.15, 0.1)], 0.1
 
 # How many episodes each side is timed on.
 SIDES = {"worldmodel": 2048, "worldmodel on mjx": 256, "hand-written loop": 128, "Python loop": 16}
+
+# These sides' times to a first result are taken this many times.
+CONTESTANTS, TURNS = ("worldmodel", "hand-written loop"), 3
 
 
 def policy():
@@ -75,7 +80,7 @@ def with_worldmodel(physics):
 
 
 def measure(side, out, started):
-    """Runs in the side's own process. If `out` exists, this is the second run."""
+    """Runs in the side's own process. If `out` exists, the rate is known and only the first result is timed."""
     import jax
     import numpy as np
 
@@ -87,19 +92,23 @@ def measure(side, out, started):
         simulate, positions = hand_written.build(batched=side == "hand-written loop")
     keys = jax.random.split(jax.random.key(0), SIDES[side])
     records = simulate(keys[: min(FIRST_BATCH, len(keys))])
-    first = time.time() - started
-    if Path(out).exists():
-        print(json.dumps({"second": first}))
-        return
-    np.savez(out, depth=[r["depth"][0] for r in records], positions=[positions(r) for r in records])
-    if side.startswith("worldmodel"):
-        simulate(keys)  # with many cores, a larger batch takes a larger chunk
-    seconds = []
-    for _ in range(3):
-        start = time.perf_counter()
-        simulate(keys)
-        seconds.append(time.perf_counter() - start)
-    print(json.dumps({"rate": len(keys) / sorted(seconds)[1], "first": first}))
+    result = {"seconds": time.time() - started}
+    if not Path(out).exists():
+        np.savez(out, depth=[r["depth"][0] for r in records], positions=[positions(r) for r in records])
+        if side.startswith("worldmodel"):
+            simulate(keys)  # with many cores, a larger batch takes a larger chunk
+        result["rate"] = len(keys) / statistics.median(
+            timeit.repeat(lambda: simulate(keys), "gc.enable()", number=1, repeat=3)
+        )
+    print(json.dumps(result))
+
+
+def run_apart(side, out, cache):
+    # Batched stock mjx can hang unless XLA's thread pool is larger than the machine.
+    pool = {} if side.startswith("worldmodel") else {"PJRT_NPROC": "8", "PYTHONWARNINGS": "ignore"}
+    caches = {"XDG_CACHE_HOME": cache, "NUMBA_CACHE_DIR": cache}
+    command = [sys.executable, __file__, "--measure", side, out, str(time.time())]
+    return json.loads(subprocess.check_output(command, env=os.environ | pool | caches).splitlines()[-1])
 
 
 def check_same_work(ours, theirs):
@@ -120,26 +129,23 @@ def check_same_work(ours, theirs):
 def compare(sides):
     import numpy as np
 
-    results = {}
+    firsts, seconds = {side: [] for side in sides}, {side: [] for side in sides}
     with tempfile.TemporaryDirectory() as folder:
+        # The sides take turns, so that a busy spell on the machine slows them all.
+        for turn in range(TURNS):
+            for side in sides if turn == 0 else [side for side in sides if side in CONTESTANTS]:
+                for runs in (firsts, seconds):
+                    runs[side].append(run_apart(side, f"{folder}/{side}.npz", f"{folder}/{side} {turn}"))
         for side in sides:
-            out = Path(folder) / f"{side}.npz"
-            # Batched stock mjx can hang unless XLA's thread pool is larger than the machine.
-            pool = {} if side.startswith("worldmodel") else {"PJRT_NPROC": "8"}
-            caches = {"XDG_CACHE_HOME": f"{folder}/{side}", "NUMBA_CACHE_DIR": f"{folder}/{side}"}
-            results[side] = {}
-            for _ in range(2):
-                command = [sys.executable, __file__, "--measure", side, str(out), str(time.time())]
-                printed = subprocess.check_output(command, env=os.environ | pool | caches)
-                results[side] |= json.loads(printed.splitlines()[-1])
-            with np.load(Path(folder) / f"{sides[0]}.npz") as first, np.load(out) as this:
+            with np.load(f"{folder}/{sides[0]}.npz") as first, np.load(f"{folder}/{side}.npz") as this:
                 check_same_work(first, this)
-    print(f"{'':20}{'episodes/s':>12}{'first run':>14}{'second run':>14}{sides[0] + ' is':>16}")
-    for side, result in results.items():
-        ratio = results[sides[0]]["rate"] / result["rate"]
-        print(
-            f"{side:20}{result['rate']:12.1f}{result['first']:12.1f} s{result['second']:12.1f} s{ratio:15.1f}×"
-        )
+    print(f"{'':20}{'episodes/s':>12}{sides[0] + ' is':>16}    first run, and second: median (each)")
+    for side in sides:
+        rate, waits = firsts[side][0]["rate"], []
+        for runs in (firsts, seconds):
+            times = [round(run["seconds"], 1) for run in runs[side]]
+            waits.append(f"{statistics.median(times)} s {times}")
+        print(f"{side:20}{rate:12.1f}{firsts[sides[0]][0]['rate'] / rate:15.1f}×    {', '.join(waits)}")
 
 
 def compare_help():

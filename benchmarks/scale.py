@@ -286,6 +286,7 @@ if __name__ == "__main__":
     os.environ["WORLDMODEL_CACHE"] = (
         "0"  # or only the first run would compile, and the peaks could not be compared
     )
+    os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=3")  # in memory as it is to disk
     options.baseline = (options.baseline or scratch / "baseline.json").resolve()
     try:
         os.chdir(scratch)

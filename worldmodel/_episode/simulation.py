@@ -88,7 +88,7 @@ def simulate_ragged(
 
 
 def batched_episode(episode: Callable[..., Any], args: Sequence[Any]) -> tuple[ChunkedMap, list[Any]]:
-    """The episode as a map from keys' data to records, and the arrays that all episodes share."""
+    """For a long run: the episode as a map from keys' data to records, and the arrays that all episodes share."""
     _check_episode(episode, args)
     constants, arrays = split_arguments(args)
     return _program(Constant(episode), constants), arrays
@@ -96,7 +96,10 @@ def batched_episode(episode: Callable[..., Any], args: Sequence[Any]) -> tuple[C
 
 @functools.lru_cache(maxsize=8)
 def _program(episode: Constant, constants: Constants) -> ChunkedMap:
-    return ChunkedMap(lambda key, arrays: run_episode(lambda: episode.value(*constants.join(arrays)), key))
+    def one(key: Array, arrays: list[Any]) -> dict[str, Any]:
+        return run_episode(lambda: episode.value(*constants.join(arrays)), key)
+
+    return ChunkedMap(one, thorough=True)
 
 
 def _run_with(episode: Callable[..., Any], keys: Array, args: Sequence[Any]) -> dict[str, Any]:

@@ -21,7 +21,7 @@ from jax.sharding import Mesh, NamedSharding
 from .. import _checks as checks
 from ._arguments import is_key
 from ._host_errors import original_errors
-from ._programs import compile_cached
+from ._programs import compile_cached, no_collecting
 
 # Samples for each device. On the CPU a small chunk stays in cache; an accelerator needs many to be busy.
 CPU_CHUNK = 64
@@ -38,10 +38,13 @@ class ChunkedMap:
     """`fn(sample, shared)` over a batch of samples, remembering what it has compiled.
 
     `axis_name` names the samples of one chunk on one device, and `DEVICE_AXIS` the devices if there are several.
+    With `thorough`, it compiles for longer to run faster.
     """
 
-    def __init__(self, fn: Callable[[Any, Any], Any], axis_name: Hashable = None) -> None:
-        self._axis_name = axis_name
+    def __init__(
+        self, fn: Callable[[Any, Any], Any], axis_name: Hashable = None, *, thorough: bool = False
+    ) -> None:
+        self._axis_name, self._thorough = axis_name, thorough
         self._fn = jax.jit(fn)  # so that finding the results' shapes and compiling share one trace
         self._results: dict[Hashable, Any] = {}
         self._programs: dict[Hashable, Any] = {}
@@ -183,8 +186,9 @@ class ChunkedMap:
                 lambda leaf: jax.eval_shape(jax.random.key_data, leaf) if is_key(leaf) else leaf, samples
             )
             shardings = tuple(NamedSharding(mesh, spec) for spec in split)
-            lowered = jax.jit(batch, in_shardings=shardings).lower(data, shared)
-            self._programs[key] = compile_cached(lowered, mesh.devices.flat[0])
+            with no_collecting():
+                lowered = jax.jit(batch, in_shardings=shardings).lower(data, shared)
+            self._programs[key] = compile_cached(lowered, mesh.devices.flat[0], thorough=self._thorough)
         return self._programs[key]
 
 

@@ -6,11 +6,12 @@ which is given anew when it is loaded.
 """
 
 import functools
+import gc
 import os
 import platform
 import time
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -24,13 +25,25 @@ PROGRAMS = Cache("programs")
 WORTH_KEEPING = 0.3  # seconds of compiling
 
 
-def compile_cached(lowered: Any, device: Any) -> Any:
-    """`lowered.compile()`, for devices of the kind of this one."""
+def compile_cached(lowered: Any, device: Any, *, thorough: bool) -> Any:
+    """`lowered.compile()`, for devices of the kind of this one. Be `thorough` if it will run for minutes."""
     arguments = getattr(lowered._lowering, "compile_args", {})
     # If the user has turned on JAX's cache, it is left to do the work.
     if "backend" in arguments and PROGRAMS.folder and not jax.config.values["jax_compilation_cache_dir"]:
         arguments["backend"] = _Remembering(arguments["backend"])
-    return lowered.compile(_compiler_options(device))
+    return lowered.compile(_compiler_options(device, thorough))
+
+
+@contextmanager
+def no_collecting() -> Iterator[None]:
+    """Tracing makes millions of objects and little garbage, so a fifth of its time would go to looking for some."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
 
 
 class _Remembering:
@@ -70,15 +83,15 @@ def _processor() -> str:
     )
 
 
-def _compiler_options(device: Any) -> dict[str, Any]:
+def _compiler_options(device: Any, thorough: bool) -> dict[str, Any]:
     options: dict[str, Any] = {}
     if device.platform != "cpu":
         return options
     # jaxlib 0.10 can get a sum of sums wrong when it hands both to YNNPACK. Products are safe.
     if jax.__version_info__ < (0, 12):
         options["xla_cpu_experimental_ynn_fusion_type"] = "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"
-    # An episode is hundreds of small kernels, on which LLVM's last efforts cost seconds and gain next to nothing.
-    if not _effort_is_chosen():
+    # An episode is hundreds of small kernels. On those, LLVM's last efforts take seconds and gain 10 to 20 %.
+    if not thorough and not _effort_is_chosen():
         options |= {"xla_backend_optimization_level": 2, "xla_llvm_disable_expensive_passes": True}
     return options
 
