@@ -3,7 +3,9 @@ import pytest
 from scipy.spatial.transform import Rotation
 
 import worldmodel as wm
-from worldmodel_experiments.cube_toss.tosses import cut, fit_flights, start_state
+from worldmodel_experiments.cube_toss.outputs import regions
+from worldmodel_experiments.cube_toss.predictions import Prediction
+from worldmodel_experiments.cube_toss.tosses import Toss, cut, fit_flights, start_state
 
 pytestmark = pytest.mark.optimized
 
@@ -41,6 +43,13 @@ def test_flights_give_gravity_the_centre_of_mass_and_the_spin():
     np.testing.assert_allclose(start_state(tosses[0].flight, gravity, found)[10:], spins[0], atol=1e-3)
     for toss in tosses:
         assert toss.landing.pose[0, 2] > EDGE * 3**0.5 / 2 >= toss.landing.pose[1, 2]
+
+
+def test_a_name_is_never_a_formula():
+    named = [
+        Prediction(Toss(name, None, None), None, None, np.zeros(2), np.eye(2)) for name in ("=1+1", "-7")
+    ]
+    assert [row.split(",")[0] for row in regions(named, 1).splitlines()[1:]] == ["'=1+1", "-7"]
 
 
 def test_tracks_in_other_units_are_named(refusal, tmp_path):

@@ -18,7 +18,7 @@ from .predictions import Prediction
 
 def poses(predictions: Sequence[Prediction]) -> str:
     rows = (
-        [each.toss.name, time, *pose]
+        [_inert(each.toss.name), time, *pose]
         for each in predictions
         for time, pose in zip(each.time.tolist(), each.path.round(6).tolist(), strict=True)
     )
@@ -26,7 +26,10 @@ def poses(predictions: Sequence[Prediction]) -> str:
 
 
 def regions(predictions: Sequence[Prediction], scale: float) -> str:
-    rows = ([each.toss.name, *np.hstack([each.rest, *each.ellipse(scale)]).round(6)] for each in predictions)
+    rows = (
+        [_inert(each.toss.name), *np.hstack([each.rest, *each.ellipse(scale)]).round(6)]
+        for each in predictions
+    )
     return _csv("toss x y long_radius short_radius degrees", rows)
 
 
@@ -78,6 +81,11 @@ def pictures(
     recorded, predicted = (np.asarray(draw(path)) for path in paths)
     some = np.linspace(0, len(times) - 1, 6).astype(int)
     return (recorded[some], predicted[some]), np.concatenate([recorded, predicted], axis=2)
+
+
+def _inert(name: str) -> str:
+    """A spreadsheet would take such a name for a formula."""
+    return f"'{name}" if name.startswith(tuple("=+-@\t\r")) and not name[1:].isdigit() else name
 
 
 def _csv(header: str, rows: Iterable[Sequence[Any]]) -> str:
