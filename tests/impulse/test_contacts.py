@@ -21,7 +21,7 @@ def deepest_overlaps(world, poses):
     for body in world.bodies:
         link = spec.worldbody.add_body()
         link.add_freejoint()
-        match body.colliders[0]:
+        match body._colliders[0]:
             case Box(size):
                 link.add_geom(type=mujoco.mjtGeom.mjGEOM_BOX, size=np.divide(size, 2))
             case Sphere(radius):

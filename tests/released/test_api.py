@@ -14,6 +14,7 @@ from pydantic import BaseModel
 
 from worldmodel._cli import app
 from worldmodel._config import schema
+from worldmodel.batching._host import HostFunction
 
 PINNED = Path(__file__).with_name("api.txt")
 ROOT = Path(__file__).parents[2]
@@ -86,6 +87,7 @@ def surface():
         yield name if value.__name__ in MADE_BY_US else name + signature(value)
         if inspect.isclass(value):
             yield from (f"{name}.{member}" for member in members(value))
+    yield from (f"worldmodel.host_function().{member}" for member in members(HostFunction))
     yield from config_keys()
     yield from commands()
 

@@ -181,7 +181,7 @@ def test_every_sample_mesh_loads_with_a_close_hull(data):
     assert len(paths) == 6
     for path in [*paths, data / "lmo/models/obj_000005.ply"]:
         body, told = load(path)
-        vertices, (hull,) = body.shape.vertices, body.colliders
+        vertices, (hull,) = body.shape.vertices, body._colliders
         np.testing.assert_allclose(np.ptp(vertices, axis=0), trimesh.load_scene(path).extents, rtol=1e-5)
         planes = ConvexHull(hull.vertices).equations
         assert (vertices @ planes[:, :3].T + planes[:, 3]).max() < 0.015 * np.ptp(vertices, axis=0).max()
@@ -200,8 +200,8 @@ def test_a_ball_drops_into_a_concave_bowl_whose_parts_are_cached(tmp_path, monke
 
     monkeypatch.setattr("coacd.run_coacd", None)
     again = wm.Body.mesh("bowl", path, concave=True)
-    assert [hull.vertices.tolist() for hull in again.colliders] == [
-        hull.vertices.tolist() for hull in bowl.colliders
+    assert [hull.vertices.tolist() for hull in again._colliders] == [
+        hull.vertices.tolist() for hull in bowl._colliders
     ]
 
 

@@ -51,7 +51,7 @@ class Body:
     name: str
     shape: Shape
     _solid: Solid = field(repr=False)
-    colliders: tuple[Collider, ...] = field(repr=False)
+    _colliders: tuple[Collider, ...] = field(repr=False)
     _: KW_ONLY
     mass: float | None = None
     center_of_mass: Sequence[float] | None = None

@@ -84,10 +84,8 @@ def forecast(
         {name: np.asarray(value, model.sites[name].dtype) for name, value in do.items()},
     )
 
-    structure, replays = (
-        Structure(model, (), (), False, False),
-        posterior.steps if posterior._state is None else 0,
-    )
+    structure = Structure(model, static=(), per_step=(), whole=False, hidden=False)
+    replays = posterior.steps if posterior._state is None else 0
     program = structure.program(
         "forecast", steps, replays, build=lambda: ChunkedMap(_Continuation(structure, steps, replays))
     )

@@ -220,10 +220,8 @@ def _window_size(camera: Camera, window: Any) -> tuple[int, int]:
         return camera.height, camera.width
     if not isinstance(window, Sequence) or len(window) != 2:
         raise ValueError(f"window must be (rows, columns), not {window!r}")
-    rows, columns = window
-    return checks.count("window rows", rows, camera.height), checks.count(
-        "window columns", columns, camera.width
-    )
+    rows = checks.count("window rows", window[0], camera.height)
+    return rows, checks.count("window columns", window[1], camera.width)
 
 
 def _check_lender(

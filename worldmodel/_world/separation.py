@@ -23,15 +23,14 @@ def lift_apart(bodies: Sequence[Body], scene: Scene, floor: bool) -> Float[Array
     both_ways = jnp.stack([-axes, axes], axis=1)
     reach = jnp.stack(
         [
-            jnp.stack([_reach(collider, directions) for collider in body.colliders]).max(axis=0)
+            jnp.stack([_reach(collider, directions) for collider in body._colliders]).max(axis=0)
             for body, directions in zip(bodies, both_ways, strict=True)
         ]
     )
     reach *= scene.scale[:, None, None]
     low, high = scene.position - reach[:, 0], scene.position + reach[:, 1]
-    in_line = ((low[:, None] < high[None] - TOUCHING) & (low[None] < high[:, None] - TOUCHING))[..., :2].all(
-        -1
-    )
+    overlap = (low[:, None] < high[None] - TOUCHING) & (low[None] < high[:, None] - TOUCHING)
+    in_line = overlap[..., :2].all(axis=-1)
     fixed, order = np.array([body.fixed for body in bodies]), jnp.arange(len(bodies))
 
     def place(lifts: Array, i: Array) -> tuple[Array, None]:
@@ -40,10 +39,8 @@ def lift_apart(bodies: Sequence[Body], scene: Scene, floor: bool) -> Float[Array
         under, over = low[:, 2] + lifts - high[i, 2], high[:, 2] + lifts - low[i, 2]
         least = jnp.where(floor & (low[i, 2] < -TOUCHING), -low[i, 2], 0)
         tries = jnp.maximum(jnp.append(over, 0), least)[:, None]
-        clash = (blocks[None] & (tries > under[None] + TOUCHING) & (tries < over[None] - TOUCHING)).any(
-            axis=1
-        )
-        lift = jnp.where(clash, jnp.inf, tries[:, 0]).min()
+        clashes = blocks[None] & (tries > under[None] + TOUCHING) & (tries < over[None] - TOUCHING)
+        lift = jnp.where(clashes.any(axis=1), jnp.inf, tries[:, 0]).min()
         return lifts.at[i].set(jnp.where(scene.present[i], lift, 0)), None
 
     lifts, _ = jax.lax.scan(place, jnp.zeros_like(low[:, 2]), order[~fixed])

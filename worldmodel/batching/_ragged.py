@@ -202,9 +202,8 @@ def _stack(column: Sequence[Any], shape: tuple[int, ...]) -> Any:
     for index, array in enumerate(map(np.asarray, column)):
         if array.shape == shape:
             stacked[index] = array
-        elif (
-            array.size
-        ):  # copies of a real row are valid wherever it is, as zeros would not be for a quaternion
+        elif array.size:
+            # Copies of a real row are valid wherever it is, as zeros would not be for a quaternion.
             places = (np.minimum(np.arange(n), real - 1) for n, real in zip(shape, array.shape, strict=True))
             stacked[index] = array[np.ix_(*places)]
     return stacked

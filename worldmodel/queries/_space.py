@@ -83,7 +83,7 @@ def _occupancy(bodies: tuple[Body, ...], values: list[Placing], points: Array) -
         hits = [
             placing.present & contains(shape, placing.local(point))
             for body, placing in zip(bodies, placings, strict=True)
-            for shape in body.colliders
+            for shape in body._colliders
         ]
         return jnp.stack(hits).any()
 
@@ -105,7 +105,7 @@ def _least_distance(bodies: tuple[Body, ...], values: list[Placing], path: Array
     distances = []
     for body, placing in zip(bodies, values, strict=True):
         before, after = steps(_rows(placing, len(path)))
-        for shape in body.colliders:
+        for shape in body._colliders:
             during = jax.vmap(partial(_least_during_step, shape))(before, after, *steps(path))
             distances.append(jnp.where(before.present | after.present, during, jnp.inf))
     least = reduce(jnp.minimum, distances)

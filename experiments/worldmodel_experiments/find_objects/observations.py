@@ -126,12 +126,10 @@ def _planes(
     # Specks of noise on the planes are too small to be objects.
     pieces, _ = ndimage.label(measured & ~background)
     areas = np.bincount(pieces.ravel(), (points[..., 2].ravel() / focal) ** 2)
-    level = (
-        abs(points @ np.reshape(planes, (-1, 4))[:, :3].T + np.reshape(planes, (-1, 4))[:, 3])
-        < 2 * slack[..., None]
-    ).any(axis=-1)
+    found = np.reshape(planes, (-1, 4))
+    level = (abs(points @ found[:, :3].T + found[:, 3]) < 2 * slack[..., None]).any(axis=-1)
     background |= measured & level & (areas[pieces] < (0.3 * min(diameters)) ** 2)
-    return np.reshape(planes, (-1, 4)), background
+    return found, background
 
 
 @compiled

@@ -131,11 +131,8 @@ def train(inputs: np.ndarray, answers: np.ndarray, epochs: int, key: Array) -> t
         return optax.apply_updates(weights, updates), state, value
 
     weights = jax.jit(Network().init)(key, inputs[0])
-    state, losses, shuffler = (
-        optimiser.init(weights),
-        [],
-        np.random.default_rng(np.array(jax.random.key_data(key))),
-    )
+    state, losses = optimiser.init(weights), []
+    shuffler = np.random.default_rng(np.array(jax.random.key_data(key)))
     for _ in range(epochs):
         total = 0.0
         for rows in shuffler.permutation(len(inputs))[: batches * batch].reshape(batches, batch):

@@ -101,18 +101,12 @@ class Mover:
             steps, log_ratio = self._propose(space, menu, tunings, picks, points, prior_spread, fit)
             proposed = space.add(points, steps)
             found = evaluate(proposed)
-            accept = (np.log(self._rng.random(len(points))) < found[0] - current[0] + log_ratio) & steps.any(
-                axis=1
-            )
+            tried = steps.any(axis=1)
+            accept = tried & (np.log(self._rng.random(len(points))) < found[0] - current[0] + log_ratio)
             points, current = jax.tree.map(partial(_either, accept), (proposed, found), (points, current))
 
             jumps = np.minimum((steps * accept[:, None] / np.where(spread > 0, spread, np.inf)) ** 2, 8)
-            _tune(
-                tunings,
-                picks[steps.any(axis=1)],
-                accept[steps.any(axis=1)],
-                jumps.sum(axis=1)[steps.any(axis=1)],
-            )
+            _tune(tunings, picks[tried], accept[tried], jumps.sum(axis=1)[tried])
             travelled += jumps.mean(axis=0)
             moved |= accept
             accepted.append(accept.mean())

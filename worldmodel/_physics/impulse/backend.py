@@ -21,7 +21,7 @@ class Impulse:
     """Steps scenes of free rigid bodies with hard contacts, Coulomb friction and restitution."""
 
     def __init__(self, bodies: Sequence[Body], *, dt: float, gravity: Sequence[float], floor: bool) -> None:
-        described = [_describe(i, collider) for i, body in enumerate(bodies) for collider in body.colliders]
+        described = [_describe(i, collider) for i, body in enumerate(bodies) for collider in body._colliders]
         parts, middles, sizes = zip(*described, strict=True)
         layout = Layout(parts, [body.fixed for body in bodies], floor)
         self._stepper = Stepper(layout, dt)

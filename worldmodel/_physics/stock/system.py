@@ -140,7 +140,7 @@ def _add_bodies(spec: mujoco.MjSpec, bodies: Sequence[Body], floor: bool) -> dic
                 name=f"link{index}", mass=1, inertia=[1, 1, 1], ipos=[0, 0, 0], explicitinertial=True
             )
             parent.add_freejoint()
-        geoms.append([add_geom(parent, index, **_geom_shape(spec, c)) for c in body.colliders])
+        geoms.append([add_geom(parent, index, **_geom_shape(spec, c)) for c in body._colliders])
         if floor and not body.fixed:
             plane = add_geom(spec.worldbody, index, type=Geom.mjGEOM_PLANE, size=[0, 0, 1])
             pairs += itertools.product([plane], geoms[-1])
