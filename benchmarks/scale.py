@@ -89,8 +89,9 @@ def to_disk(episodes, cores=None, overrides=(), workers=None):
     )
     ended = time.perf_counter()
     # The clock starts once the first chunks are done, which are one for each core and come together.
-    warm = workers or cores or 2
-    rate = sum(count for _, count in chunks[warm:]) / (ended - chunks[warm - 1][0])
+    # Dask's workers finish compiling at different times, and then take seconds to shut down.
+    warm, last = (len(chunks) // 2, chunks[-1][0]) if workers else (cores or 2, ended)
+    rate = sum(count for _, count in chunks[warm:]) / (last - chunks[warm - 1][0])
     return {
         "rate": rate,
         "actions": store.open("out")[1023]["action"].tolist(),
@@ -120,7 +121,7 @@ def to_memory(episodes):
     with load_config("config.yaml").episode() as episode:
         for count in (1024, episodes, episodes):  # the first compiles
             start = time.perf_counter()
-            actions = wm.simulate(episode, keys[:count])["action"]
+            actions = wm.simulate(episode, keys[:count], chunk=64)["action"]  # as to disk
             seconds.append(time.perf_counter() - start)
     return {"rate": episodes / min(seconds[1:]), "actions": actions[1023].tolist()}
 
@@ -189,7 +190,7 @@ def cores():
 
 
 def dask():
-    alone, shared = baseline(), apart(to_disk, 8192, 2, (), 2)
+    alone, shared = baseline(), apart(to_disk, 24_576, 2, (), 2)
     assert alone["first shard"] == shared["first shard"]
     print(
         f"two Dask workers {shared['rate']:.0f} episodes a second, one process {alone['rate']:.0f}: the same bytes"

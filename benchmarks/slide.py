@@ -103,7 +103,7 @@ def nuts(options):
 
 if __name__ == "__main__":
     parts = {
-        part.__name__.replace("_", "-"): part for part in (calibration, wrong_model, speed, memory, nuts)
+        part.__name__.replace("_", "-"): part for part in (memory, calibration, wrong_model, speed, nuts)
     }
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("parts", nargs="*", default=list(parts))

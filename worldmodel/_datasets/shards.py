@@ -18,7 +18,7 @@ import numpy as np
 
 from .. import _hdf5
 from .._config import LoadedConfig
-from .._episode.simulation import EPISODES_PER_CORE, batched_episode, by_body
+from .._episode.simulation import batched_episode, by_body
 from ..store import _writing
 from ..store._locking import Draft
 from ..store._manifest import Manifest, shard_path
@@ -63,7 +63,7 @@ class Simulator:
 
     def chunk_size(self, most: int) -> int:
         """As for an endless batch, so that the chunk, and with it the rounding, does not depend on the cores."""
-        preferred = self._run.chunk_size(self._keys, self._shared, MAX_EPISODES, EPISODES_PER_CORE)
+        preferred = self._run.chunk_size(self._keys, self._shared, MAX_EPISODES)
         return self._run.fitted(self._keys, self._shared, min(preferred, most))
 
     def write(
