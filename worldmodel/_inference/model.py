@@ -5,7 +5,7 @@ method can run the steps one at a time, and as few as it likes. The user writes 
 """
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -18,6 +18,7 @@ from numpyro.primitives import _PYRO_STACK, Messenger
 from .._loop import Rollout, Row
 from .._sites import Sites
 from ..batching._arguments import Constant, Constants, is_array, split_arguments
+from ..batching._bindings import Bindings
 from .sites import MAX_SITE_SIZE, Site
 
 # Handlers that an episode may have around its own rollout, and whose effect on one step we can repeat.
@@ -105,11 +106,12 @@ def model_of(episode: Callable[..., Any], args: Sequence[Any]) -> tuple[Model, l
         )
     constants, arrays = split_arguments(args)
     types = tuple(jax.ShapeDtypeStruct(array.shape, jax.typeof(array).dtype) for array in arrays)
-    return _remembered(Constant(episode), constants, types), arrays
+    bindings = Bindings([episode]), constants.bindings()
+    return _remembered(Constant(episode), constants, types, bindings), arrays
 
 
 @functools.lru_cache(maxsize=8)
-def _remembered(episode: Constant, constants: Constants, types: tuple[Any, ...]) -> Model:
+def _remembered(episode: Constant, constants: Constants, types: tuple[Any, ...], _: Hashable) -> Model:
     return Model(episode.value, constants, list(types))
 
 

@@ -9,6 +9,8 @@ import numpy as np
 from jax.extend.core import get_opaque_trace_state
 from jax.tree_util import PyTreeDef
 
+from ._bindings import Bindings
+
 
 @jax.tree_util.register_static
 @dataclass(frozen=True)
@@ -23,6 +25,10 @@ class Constants:
         return jax.tree.unflatten(
             self.tree, [next(remaining) if leaf is None else leaf.value for leaf in self.leaves]
         )
+
+    def bindings(self) -> Bindings:
+        """What the functions among them would read now."""
+        return Bindings(leaf.value for leaf in self.leaves if leaf)
 
 
 def check_args(args: Any) -> None:

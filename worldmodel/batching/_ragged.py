@@ -181,11 +181,13 @@ def _one(call: Callable[..., Any], fn: Callable[..., Any], key: Any, item: Any, 
 def _outline(layout: _Layout, call: Any, fn: Any, key: Any, args: Any, lengths: Lengths) -> Outline:
     """The result for an item of these lengths, found by tracing alone."""
     constants, arrays = split((call, fn, key, args))
-    return _traced_outline(layout, lengths, constants, tuple(map(jax.typeof, arrays)))
+    return _traced_outline(layout, lengths, constants, tuple(map(jax.typeof, arrays)), constants.bindings())
 
 
 @lru_cache(maxsize=1024)
-def _traced_outline(layout: _Layout, lengths: Lengths, constants: Constants, types: Hashable) -> Outline:
+def _traced_outline(
+    layout: _Layout, lengths: Lengths, constants: Constants, types: Hashable, _: Hashable
+) -> Outline:
     def one(others: Any, item: Any, mask: Any) -> Outline:
         call, fn, key, args = constants.join(others)
         return Outline.of(_one(call, fn, key, layout.constants.join(item), layout.constants.join(mask), args))

@@ -6,6 +6,7 @@ from contextlib import suppress
 from typing import Any, Generic, TypeVar
 
 from ._arguments import Constant, Constants
+from ._bindings import Bindings
 
 Made = TypeVar("Made")
 
@@ -14,17 +15,19 @@ class Remembered(Generic[Made]):
     """The latest `most` results of `make(constants, *rest)`. Each goes as soon as one of its constants does.
 
     A program takes tens of megabytes, so a loop that defines a new function in each pass must not pile them up.
+    One is made anew if a variable that its functions read has been rebound.
     """
 
     def __init__(self, make: Callable[..., Made], most: int) -> None:
         self._make, self._most = make, most
         # No lock: the garbage collector drops entries from any thread at any time. A race costs one more `make`.
-        self._entries: dict[Hashable, tuple[Hashable, Made]] = {}
+        self._entries: dict[Hashable, tuple[Hashable, Made, Bindings]] = {}
 
     def __call__(self, constants: Constants, *rest: Hashable) -> Made:
         found = self._entries.pop((constants, *rest), None)
-        key, made = found or self._new(constants, rest)
-        self._entries[key] = key, made
+        bindings = constants.bindings()
+        key, made = found[:2] if found and found[2] == bindings else self._new(constants, rest)
+        self._entries[key] = key, made, bindings
         for oldest in list(self._entries)[: -self._most]:
             self._entries.pop(oldest, None)
         return made
