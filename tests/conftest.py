@@ -16,9 +16,16 @@ jax.config.update("jax_num_cpu_devices", 2)
 jax.config.update("jax_numpy_rank_promotion", "raise")
 
 
-@pytest.fixture(autouse=True)
-def _effort(request):
+def effort(request):
+    before = jax.config.values["jax_disable_most_optimizations"]
     jax.config.update("jax_disable_most_optimizations", not request.node.get_closest_marker("optimized"))
+    yield
+    jax.config.update("jax_disable_most_optimizations", before)
+
+
+# A module's fixtures must compile as its tests do, whichever test ran before.
+_module_effort = pytest.fixture(effort, scope="module", autouse=True, name="_module_effort")
+_test_effort = pytest.fixture(effort, autouse=True, name="_test_effort")
 
 
 @pytest.fixture(scope="session")
