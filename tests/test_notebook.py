@@ -39,7 +39,7 @@ def test_a_frame_is_a_picture_of_each_channel_and_a_batch_shows_its_first():
             return render(scene, next_scene=scene)
 
         frames = jax.jit(jax.vmap(look))(np.array([0.0, 9.0]))
-        found = re.findall(r'base64,(.*?)" alt="(\w+)"', frames._repr_html_())
+        found = re.findall(r'base64,(.*?)" alt="(\w+), first of 2"', frames._repr_html_())
     shown = {name: np.array(Image.open(io.BytesIO(base64.b64decode(data)))) for data, name in found}
     assert {name: image.shape for name, image in shown.items()} == dict.fromkeys(channels, (9, 12, 3))
     np.testing.assert_array_equal(shown["rgb"], frames.rgb[0])

@@ -70,7 +70,11 @@ class Camera:
             raise ValueError(f"fov must be between 0 and 180 degrees, not {fov!r}")
         if fov < math.pi:
             warnings.warn(f"fov is in degrees, and {fov:g} is very narrow: is it in radians?", stacklevel=2)
-        forward /= np.linalg.norm(forward)
+        if (distance := np.linalg.norm(forward)) > checks.positive("far", far):
+            warnings.warn(
+                f"the target is {distance:g} m away, but the camera sees only to far={far:g}", stacklevel=2
+            )
+        forward /= distance
         right = np.cross(forward, (0, 0, 1)) if forward[:2].any() else np.array([1.0, 0.0, 0.0])
         right /= np.linalg.norm(right)
         rotation = Rotation.from_matrix(np.column_stack([right, np.cross(forward, right), forward]))

@@ -159,7 +159,7 @@ def test_batches_serve_a_training_loop(run):
     assert list(poses[0]) == ["poses"]
     np.testing.assert_array_equal(poses.batch([19, 3, 3, -12])["poses"], whole["poses"][[19, 3, 3, 8]])
     mask = np.arange(20) % 7 == 2
-    for given in (mask, mask.tolist()):
+    for given in (mask, mask.tolist(), jax.numpy.asarray(mask)):
         np.testing.assert_array_equal(poses.batch(given)["poses"], whole["poses"][mask])
     jax.tree.map(np.testing.assert_array_equal, next(wm.store.open("out").batches(20)), whole)
 

@@ -198,6 +198,53 @@ def test_a_sum_of_sums_after_a_loop_is_compiled_right():
     np.testing.assert_allclose(records["energy"], energy(jax.vmap(history)(records["poses"])), rtol=1e-4)
 
 
+SHIFT = 0.0
+
+
+def shift():
+    return SHIFT
+
+
+def test_simulate_and_infer_see_a_rebound_variable(monkeypatch):
+    scale, traces = 1.0, 0
+
+    def shifted():
+        nonlocal traces
+        traces += 1
+        x = numpyro.sample("x", dist.Normal(0, 5))
+        numpyro.sample("y", dist.Normal(scale * x + shift(), 0.01))
+
+    def inferred():
+        return wm.infer(shifted, {"y": 4.0}, wm.SMC(128), key=KEYS[0]).draws["x"].mean()
+
+    for value, scale in [(0.0, 1.0), (3.0, 1.0), (3.0, 2.0)]:
+        monkeypatch.setitem(globals(), "SHIFT", value)
+        found = wm.simulate(shifted, KEYS)
+        np.testing.assert_allclose(found["y"], scale * found["x"] + value, atol=0.05)
+        assert inferred() == pytest.approx((4 - value) / scale, abs=0.02)
+    before = traces
+    wm.simulate(shifted, KEYS), inferred()
+    assert traces == before
+
+
+def test_an_impossible_material_is_flagged():
+    world = wm.World([wm.Body.sphere("ball", 0.1)])
+
+    def placed(friction, restitution):
+        return world.scene(wm.pose.make()[None], friction=friction, restitution=restitution)
+
+    materials = np.array([0, -0.3, 2, 0.5]), np.array([1, 0, 1.1, -0.1])
+    with pytest.warns(UserWarning, match="3 of 4"):
+        assert not wm.simulate(placed, KEYS[:4], materials, in_axes=0)["diverged"][0]
+
+
+def test_likely_slips_of_sign_and_unit_warn():
+    with pytest.warns(UserWarning, match="pulls up"):
+        wm.World([wm.Body.sphere("ball", 0.1)], gravity=-9.81)
+    with pytest.warns(UserWarning, match="1300 m away"):
+        wm.Camera.look_at((0, -1200, 500), (0, 0, 0), 8, 8)
+
+
 def test_flags_and_text_in_args_are_constants():
     def model(size, options):
         numpyro.deterministic("y", jnp.full(size, options["value"] if options["mode"] == "on" else 0))

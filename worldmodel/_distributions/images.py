@@ -212,6 +212,8 @@ def _check_plain_numbers(distribution: Distribution) -> None:
 
 
 def _check_image(image: Any, axes: int, need: str) -> None:
+    if image is None:
+        raise ValueError(f"{need}, not None: ask the renderer for it in `channels`")
     if not hasattr(image, "shape") or len(image.shape) < axes:
         found = f"shape {image.shape}" if hasattr(image, "shape") else f"a {type(image).__name__}"
         raise ValueError(f"{need}, not {found}")

@@ -140,8 +140,9 @@ def _send(span: Span) -> None:
 def _check_step(step: Any) -> None:
     try:
         inspect.signature(step).bind("scene", "t")
-    except TypeError as error:
-        raise TypeError(f"rollout takes a function step(scene, t), then the first scene: {error}") from None
+    except TypeError:
+        given = f"one of {inspect.signature(step)}" if callable(step) else f"a {type(step).__name__}"
+        raise TypeError(f"rollout first takes a function step(scene, t), not {given}") from None
     except ValueError:  # a built-in may not say what it takes
         pass
 

@@ -42,7 +42,7 @@ def simulate(
     """Run `episode(*args)` once for each key, on every core or device.
 
     Args:
-        episode: A NumPyro model. Like a function under `jax.jit`, it is traced once and then remembered.
+        episode: A NumPyro model. It is traced once, and again only if a variable that it reads is rebound.
         keys: PRNG keys, such as `jax.random.split(jax.random.key(0), 1024)`.
         args: Passed to every episode. Arrays are traced, so new weights compile nothing. Anything else,
             Python numbers included, is a constant of the compiled program.
@@ -52,7 +52,7 @@ def simulate(
 
     Returns:
         The records, stacked into NumPy arrays: every site by name, `"scene"` if the episode has one, and
-        `"diverged"`, which flags an episode with a NaN or a runaway body.
+        `"diverged"`, which flags an episode with a NaN, a runaway body or an impossible material.
     """
     keys = _checked_keys(keys)
     _check_episode(episode, args)
@@ -135,6 +135,7 @@ def _record(sites: dict[str, dict[str, Any]], scenes: Scene | None) -> dict[str,
         values["scene"] = scenes.replace(solver=None)
         diverged |= ~(jnp.abs(scenes.velocity) < RUNAWAY_SPEED).all()
         diverged |= ~(jnp.isfinite(scenes.pose).all() & jnp.isfinite(scenes.angular_velocity).all())
+        diverged |= (scenes.friction < 0).any() | ((scenes.restitution < 0) | (scenes.restitution > 1)).any()
     return values | {"diverged": diverged}
 
 

@@ -45,7 +45,10 @@ class Frame:
         """Each channel as a picture. A batch of frames shows its first."""
         first = (0,) * np.ndim(self.valid)
         channels = {name: image for name in PAINTERS if (image := getattr(self, name)) is not None}
-        return pictures({name: PAINTERS[name](np.asarray(image[first])) for name, image in channels.items()})
+        which = f", first of {np.size(self.valid)}" if first else ""
+        return pictures(
+            {name + which: PAINTERS[name](np.asarray(image[first])) for name, image in channels.items()}
+        )
 
 
 DERIVED_FROM = {"color": ("rgb",), "points": ("depth",), "flow": ("depth", "segmentation")}

@@ -1,6 +1,7 @@
 """The static part of a simulation."""
 
 import os
+import warnings
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, fields
@@ -50,6 +51,8 @@ class World:
         bodies, dt = _checked_bodies(self.bodies), checks.positive("dt", self.dt)
         if not np.iterable(self.gravity):
             gravity = (0.0, 0.0, -checks.number("gravity", self.gravity))
+            if gravity[2] > 0:
+                warnings.warn(f"one number is gravity downwards, so {self.gravity} pulls up", stacklevel=3)
         else:
             gravity = checks.triple("gravity", self.gravity)
         physics = self._linkage or free_body_physics(

@@ -63,14 +63,18 @@ class Episodes(Sequence[dict[str, Any]]):
 
     def batch(self, indices: Iterable[int]) -> dict[str, Any]:
         """These episodes, stacked in this order. A boolean mask picks those where it is true."""
-        indices = list(indices)
-        if indices and isinstance(indices[0], bool | np.bool_):
-            if len(indices) != len(self):
-                raise ValueError(f"the mask has {len(indices)} values, but there are {len(self)} episodes")
-            indices = np.flatnonzero(indices).tolist()
-        records = [self[index] for index in indices]
+        chosen = np.asarray(
+            indices if hasattr(indices, "shape") or not np.iterable(indices) else list(indices)
+        )
+        if chosen.ndim != 1:
+            raise TypeError(f"batch takes a flat list of indices or a mask, not {indices!r:.60}")
+        if chosen.dtype == bool:
+            if len(chosen) != len(self):
+                raise ValueError(f"the mask has {len(chosen)} values, but there are {len(self)} episodes")
+            chosen = np.flatnonzero(chosen)
+        records = [self[index] for index in chosen.tolist()]
         if not records:
-            raise ValueError("a batch needs at least one index")
+            raise ValueError("no episode was picked, and a batch needs at least one")
         stacked: dict[str, Any] = map_arrays(lambda *rows: np.array(rows), *records)
         return stacked
 

@@ -162,8 +162,8 @@ class Population:
             if not np.isfinite(gains).any():
                 raise ValueError(
                     f"what is observed {'at first' if with_static else f'at step {self.time - 1}'} is impossible, or "
-                    "gives NaN, for every particle. Check the values. If they are images, allow for some outliers, "
-                    "as in DepthNoise(..., outliers=0.01)."
+                    "gives NaN, for every particle. Check the values, and that every scale is positive. If they are "
+                    "images, allow for some outliers, as in DepthNoise(..., outliers=0.01)."
                 )
             if not np.ptp(gains):
                 self._log_evidence += (1 - beta) * gains[0]
