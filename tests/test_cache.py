@@ -33,6 +33,13 @@ def files():
     return {path.name: path.stat().st_ino for path in _programs.PROGRAMS.folder.iterdir()}
 
 
+def test_this_jaxlib_takes_the_options_for_every_kind_of_work():
+    rows = np.arange(4, dtype=np.float32)
+    for work in _programs.Work:
+        lowered = jax.jit(lambda x: 2 * x + 1).lower(rows)
+        assert _programs.compile_cached(lowered, jax.devices("cpu")[0], work)(rows).tolist() == [1, 3, 5, 7]
+
+
 def test_a_stored_program_calls_the_host_function_of_today():
     assert shifted(1) == [2, 4, 6, 8]
     stored = files()

@@ -18,6 +18,7 @@ from .._sites import Sites
 from ..batching._arguments import Constant, Constants, check_args, is_array, split_arguments
 from ..batching._axes import argument_axes
 from ..batching._chunks import ChunkedMap
+from ..batching._programs import Work
 from ..batching._ragged import run_ragged
 from ..batching._vmap import Options, run
 from .rollouts import Scenes, first_scene
@@ -56,7 +57,8 @@ def simulate(
     """
     keys = _checked_keys(keys)
     _check_episode(episode, args)
-    options = Options(None if chunk is None else checks.count("chunk", chunk), per_core=EPISODES_PER_CORE)
+    chunk = None if chunk is None else checks.count("chunk", chunk)
+    options = Options(chunk, per_core=EPISODES_PER_CORE, work=Work.EPISODES)
     call = episode, keys, tuple(args)
     records = run(_run_with, call, {}, argument_axes(_run_with, (None, 0, in_axes), call, {}), 0, options)
     _warn_of(records["diverged"])
@@ -99,7 +101,7 @@ def _program(episode: Constant, constants: Constants) -> ChunkedMap:
     def one(key: Array, arrays: list[Any]) -> dict[str, Any]:
         return run_episode(lambda: episode.value(*constants.join(arrays)), key)
 
-    return ChunkedMap(one, thorough=True)
+    return ChunkedMap(one, work=Work.DATA_SET)
 
 
 def _run_with(episode: Callable[..., Any], keys: Array, args: Sequence[Any]) -> dict[str, Any]:

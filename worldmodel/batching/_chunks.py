@@ -21,7 +21,7 @@ from jax.sharding import Mesh, NamedSharding
 from .. import _checks as checks
 from ._arguments import is_key
 from ._host_errors import original_errors
-from ._programs import compile_cached, no_collecting
+from ._programs import Work, compile_cached, no_collecting
 
 # Samples for each device. On the CPU a small chunk stays in cache; an accelerator needs many to be busy.
 CPU_CHUNK = 64
@@ -38,13 +38,12 @@ class ChunkedMap:
     """`fn(sample, shared)` over a batch of samples, remembering what it has compiled.
 
     `axis_name` names the samples of one chunk on one device, and `DEVICE_AXIS` the devices if there are several.
-    With `thorough`, it compiles for longer to run faster.
     """
 
     def __init__(
-        self, fn: Callable[[Any, Any], Any], axis_name: Hashable = None, *, thorough: bool = False
+        self, fn: Callable[[Any, Any], Any], axis_name: Hashable = None, *, work: Work = Work.ANY
     ) -> None:
-        self._axis_name, self._thorough = axis_name, thorough
+        self._axis_name, self._work = axis_name, work
         self._fn = jax.jit(fn)  # so that finding the results' shapes and compiling share one trace
         self._results: dict[Hashable, Any] = {}
         self._programs: dict[Hashable, Any] = {}
@@ -188,7 +187,7 @@ class ChunkedMap:
             shardings = tuple(NamedSharding(mesh, spec) for spec in split)
             with no_collecting():
                 lowered = jax.jit(batch, in_shardings=shardings).lower(data, shared)
-            self._programs[key] = compile_cached(lowered, mesh.devices.flat[0], thorough=self._thorough)
+            self._programs[key] = compile_cached(lowered, mesh.devices.flat[0], self._work)
         return self._programs[key]
 
 

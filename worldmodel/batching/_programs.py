@@ -12,6 +12,7 @@ import platform
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from enum import Enum, auto
 from pathlib import Path
 from typing import Any
 
@@ -25,13 +26,21 @@ PROGRAMS = Cache("programs")
 WORTH_KEEPING = 0.3  # seconds of compiling
 
 
-def compile_cached(lowered: Any, device: Any, *, thorough: bool) -> Any:
-    """`lowered.compile()`, for devices of the kind of this one. Be `thorough` if it will run for minutes."""
+class Work(Enum):
+    """What a program is for, which decides how it is compiled for the CPU."""
+
+    ANY = auto()
+    EPISODES = auto()
+    DATA_SET = auto()  # episodes for minutes on end, which repay the compiler's full effort
+
+
+def compile_cached(lowered: Any, device: Any, work: Work) -> Any:
+    """`lowered.compile()`, for devices of the kind of this one."""
     arguments = getattr(lowered._lowering, "compile_args", {})
     # If the user has turned on JAX's cache, it is left to do the work.
     if "backend" in arguments and PROGRAMS.folder and not jax.config.values["jax_compilation_cache_dir"]:
         arguments["backend"] = _Remembering(arguments["backend"])
-    return lowered.compile(_compiler_options(device, thorough))
+    return lowered.compile(_compiler_options(device, work))
 
 
 @contextmanager
@@ -83,15 +92,19 @@ def _processor() -> str:
     )
 
 
-def _compiler_options(device: Any, thorough: bool) -> dict[str, Any]:
+def _compiler_options(device: Any, work: Work) -> dict[str, Any]:
     options: dict[str, Any] = {}
     if device.platform != "cpu":
         return options
     # jaxlib 0.10 can get a sum of sums wrong when it hands both to YNNPACK. Products are safe.
     if jax.__version_info__ < (0, 12):
         options["xla_cpu_experimental_ynn_fusion_type"] = "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"
+    # jaxlib 0.10 still has XLA's older code generator. It compiles episodes a third sooner and runs them as fast,
+    # but inference takes three times as long with it.
+    if jax.__version_info__ < (0, 11) and work is not Work.ANY:
+        options["xla_cpu_use_fusion_emitters"] = False
     # An episode is hundreds of small kernels. On those, LLVM's last efforts take seconds and gain 10 to 20 %.
-    if not thorough and not _effort_is_chosen():
+    if work is not Work.DATA_SET and not _effort_is_chosen():
         options |= {"xla_backend_optimization_level": 2, "xla_llvm_disable_expensive_passes": True}
     return options
 

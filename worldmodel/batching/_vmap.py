@@ -16,6 +16,7 @@ from ._axes import Axis, argument_axes, batch_size
 from ._chunks import CPU_CHUNK, ChunkedMap, Devices, default_devices, shaped, signature, spread
 from ._host_errors import deferred_errors
 from ._named_axis import ACROSS_CHUNKS, ACROSS_DEVICES, BatchAxis
+from ._programs import Work
 from ._remembered import Remembered
 from ._resident import run_resident
 from ._sample import Result, Sample, Trace, inspect, move_axis
@@ -68,13 +69,14 @@ def vmap(
 
 @dataclass(frozen=True)
 class Options:
-    """The keywords of `vmap`, and how many samples suit one core."""
+    """The keywords of `vmap`, how many samples suit one core, and what to compile for."""
 
     chunk: int | None = None
     devices: Devices = ()
     axis_name: Hashable = None
     memory: int | None = None
     per_core: int = CPU_CHUNK
+    work: Work = Work.ANY
 
 
 def run(
@@ -92,7 +94,9 @@ def run(
     if is_tracing():
         result = _inline(Sample(*call), rows, shared, options)
     else:
-        programs = _programs(*call, options.axis_name, None if options.axis_name is None else size)
+        programs = _programs(
+            *call, options.axis_name, None if options.axis_name is None else size, options.work
+        )
         result = programs.run(rows, shared, options)
     return result.form.join(result.stacked, result.common)
 
@@ -107,6 +111,7 @@ class _Programs:
         out_axes: Constants,
         name: Hashable,
         size: int | None,
+        work: Work,
     ) -> None:
         sample = Sample(constants, mapped, out_axes)
         self._name, self._traces = name, dict[Hashable, Trace]()
@@ -117,7 +122,7 @@ class _Programs:
             return BatchAxis(name, size or 0, rows[-1]).run(fn, rows[:-1], shared)
 
         # A function that does not use the axis, one that only reads its index, and one whose samples confer.
-        self._plain = ChunkedMap(lambda rows, shared: fn(rows, shared).stacked)
+        self._plain = ChunkedMap(lambda rows, shared: fn(rows, shared).stacked, work=work)
         self._indexed = ChunkedMap(lambda rows, shared: indexed(rows, shared).stacked)
         self._common = ChunkedMap(lambda rows, shared: fn(rows, shared).common, name)
         self._whole, self._split = ChunkedMap(fn, name), ChunkedMap(indexed, name)
