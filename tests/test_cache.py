@@ -33,7 +33,8 @@ def files():
     return {path.name: path.stat().st_ino for path in _programs.PROGRAMS.folder.iterdir()}
 
 
-def test_this_jaxlib_takes_the_options_for_every_kind_of_work():
+def test_this_jaxlib_takes_the_options_for_every_kind_of_work(monkeypatch):
+    monkeypatch.setattr(_programs, "_effort_is_chosen", lambda: False)  # as it is outside this suite
     rows = np.arange(4, dtype=np.float32)
     for work in _programs.Work:
         lowered = jax.jit(lambda x: 2 * x + 1).lower(rows)

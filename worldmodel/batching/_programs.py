@@ -99,13 +99,14 @@ def _compiler_options(device: Any, work: Work) -> dict[str, Any]:
     # jaxlib 0.10 can get a sum of sums wrong when it hands both to YNNPACK. Products are safe.
     if jax.__version_info__ < (0, 12):
         options["xla_cpu_experimental_ynn_fusion_type"] = "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"
-    # jaxlib 0.10 still has XLA's older code generator. It compiles episodes a third sooner and runs them as fast,
-    # but inference takes three times as long with it.
-    if jax.__version_info__ < (0, 11) and work is not Work.ANY:
-        options["xla_cpu_use_fusion_emitters"] = False
+    if work is Work.DATA_SET or _effort_is_chosen():
+        return options
     # An episode is hundreds of small kernels. On those, LLVM's last efforts take seconds and gain 10 to 20 %.
-    if work is not Work.DATA_SET and not _effort_is_chosen():
-        options |= {"xla_backend_optimization_level": 2, "xla_llvm_disable_expensive_passes": True}
+    options |= {"xla_backend_optimization_level": 2, "xla_llvm_disable_expensive_passes": True}
+    # jaxlib 0.10 still has XLA's older code generator. At this effort it compiles episodes a third sooner and runs
+    # them as fast. It is slower at full effort, and makes inference three times as slow.
+    if work is Work.EPISODES and jax.__version_info__ < (0, 11):
+        options["xla_cpu_use_fusion_emitters"] = False
     return options
 
 
