@@ -23,7 +23,7 @@ lint: | $(UV)
 	$(RUN) mypy
 	$(RUN) lint-imports
 
-benchmarks:  ## About 80 minutes. One that fails does not stop the rest.
+benchmarks:  ## About an hour. One that fails does not stop the rest.
 	$(MAKE) --keep-going --jobs=1 $(BENCHMARKS:%=benchmark-%)
 
 benchmark-sbibm: | $(UV)
