@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from . import batching as batching
+    from . import inference as inference
     from . import pose as pose
     from . import queries as queries
     from . import recordings as recordings
@@ -19,18 +20,6 @@ if TYPE_CHECKING:
     from ._episode import rollout as rollout
     from ._episode import simulate as simulate
     from ._episode import simulate_ragged as simulate_ragged
-    from ._inference import NUTS as NUTS
-    from ._inference import SMC as SMC
-    from ._inference import SVI as SVI
-    from ._inference import Amortized as Amortized
-    from ._inference import Calibration as Calibration
-    from ._inference import Filter as Filter
-    from ._inference import Futures as Futures
-    from ._inference import Posterior as Posterior
-    from ._inference import PosteriorNetwork as PosteriorNetwork
-    from ._inference import calibrate as calibrate
-    from ._inference import forecast as forecast
-    from ._inference import infer as infer
     from ._render import Frame as Frame
     from ._render import Light as Light
     from ._render import Renderer as Renderer
@@ -41,35 +30,47 @@ if TYPE_CHECKING:
     from .batching import host_function as host_function
     from .batching import stack as stack
     from .batching import unstack as unstack
+    from .inference import NUTS as NUTS
+    from .inference import SMC as SMC
+    from .inference import SVI as SVI
+    from .inference import Amortized as Amortized
+    from .inference import Calibration as Calibration
+    from .inference import Filter as Filter
+    from .inference import Futures as Futures
+    from .inference import Posterior as Posterior
+    from .inference import PosteriorNetwork as PosteriorNetwork
+    from .inference import calibrate as calibrate
+    from .inference import forecast as forecast
+    from .inference import infer as infer
 
 # Names load on first use, so that the command line can answer without importing JAX.
-_MODULES = ("batching", "pose", "queries", "recordings", "store")
+_MODULES = ("batching", "inference", "pose", "queries", "recordings", "store")
 _HOMES = {
-    "Amortized": "_inference",
+    "Amortized": "inference",
     "Body": "_bodies",
-    "Calibration": "_inference",
+    "Calibration": "inference",
     "Camera": "_camera",
     "ColorNoise": "_distributions",
     "DepthNoise": "_distributions",
-    "Filter": "_inference",
+    "Filter": "inference",
     "Frame": "_render",
-    "Futures": "_inference",
+    "Futures": "inference",
     "Light": "_render",
-    "NUTS": "_inference",
+    "NUTS": "inference",
     "NormalPose": "_distributions",
-    "Posterior": "_inference",
-    "PosteriorNetwork": "_inference",
+    "Posterior": "inference",
+    "PosteriorNetwork": "inference",
     "Renderer": "_render",
     "Result": "_result",
-    "SMC": "_inference",
-    "SVI": "_inference",
+    "SMC": "inference",
+    "SVI": "inference",
     "Scene": "_scene",
     "UniformPose": "_distributions",
     "World": "_world",
-    "calibrate": "_inference",
-    "forecast": "_inference",
+    "calibrate": "inference",
+    "forecast": "inference",
     "host_function": "batching",
-    "infer": "_inference",
+    "infer": "inference",
     "record": "_episode",
     "renderer": "_render",
     "rollout": "_episode",

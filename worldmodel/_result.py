@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ._inference import Posterior
+from .inference import Posterior
 
 CONFIG, METRICS, POSTERIOR, REPORT = OWN_FILES = "config.yaml", "metrics.json", "posterior.h5", "report.html"
 

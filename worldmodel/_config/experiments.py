@@ -13,7 +13,7 @@ from typing import Any
 import jax
 
 from .. import _checks as checks
-from .._inference import NUTS, SMC, SVI, Amortized
+from ..inference import NUTS, SMC, SVI, Amortized
 from .functions import parameters_of
 from .loading import SUPPLIED, LoadedConfig, build, resolve_paths
 from .schema import ExperimentConfig

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from .._inference import Posterior
 from .._result import Result
+from ..inference import Posterior
 from . import plots
 
 MAX_CONCERNS = 10

@@ -1,11 +1,11 @@
 """Inference on any NumPyro model. Nothing here knows of scenes, so it is tested on exact answers."""
 
-from .amortized import Amortized, PosteriorNetwork
-from .calibration import Calibration, calibrate
-from .entry import infer
-from .forecasts import Futures, forecast
-from .gradients import NUTS, SVI
-from .posterior import Posterior
+from ._amortized import Amortized, PosteriorNetwork
+from ._calibration import Calibration, calibrate
+from ._entry import infer
+from ._forecasts import Futures, forecast
+from ._gradients import NUTS, SVI
+from ._posterior import Posterior
 from .smc import SMC, Filter
 
 __all__ = [

@@ -18,7 +18,7 @@ from jaxtyping import Array, Float
 
 from ... import pose
 from ..._distributions.poses import rotation_log_prob
-from ..sites import Layout
+from .._sites import Layout
 
 WIDTH = 128
 COMPONENTS = 16

@@ -20,11 +20,12 @@ from numpyro.diagnostics import effective_sample_size, split_gelman_rubin
 from .. import _checks as checks
 from ..batching._chunks import ChunkedMap
 from ..batching._host_errors import original_errors
-from .posterior import Posterior
-from .problem import Data, Problem
-from .sites import comparable
-from .smooth_density import SmoothDensity
-from .weights import effective_size, log_mean, or_impossible
+from ._conditioning import Data
+from ._posterior import Posterior
+from ._problem import Problem
+from ._sites import comparable
+from ._smooth_density import SmoothDensity
+from ._weights import effective_size, log_mean, or_impossible
 
 MAX_DENSE = 50  # coordinates, above which their correlations are not modelled
 
@@ -50,10 +51,10 @@ class NUTS:
         if self.samples < 4:
             raise ValueError(f"samples must be at least 4, not {self.samples}")
 
-    def _solve(self, problem: Problem, key: Array) -> Posterior:
+    def __call__(self, problem: Problem, key: Array) -> Posterior:
         density = SmoothDensity.of(problem, "NUTS")
         start_key, key = jax.random.split(key)
-        starts = density.starts(problem.data, start_key, self.chains)
+        starts = density.starts(problem._data, start_key, self.chains)
 
         def chain(start: tuple[Array, Array], data: Data) -> tuple[Array, Array, Array]:
             kernel = numpyro.infer.NUTS(
@@ -71,13 +72,13 @@ class NUTS:
             return jax.tree.map(lambda row: row[self.warmup :], rows)
 
         # Unbatched, each chain stops its own trees and has a core to itself.
-        chains = problem.structure.program(self, problem.rows, build=lambda: ChunkedMap(chain))
+        chains = problem._structure.program(self, problem.steps, build=lambda: ChunkedMap(chain))
         free, diverged, acceptance = chains(
-            (jax.random.split(key, self.chains), starts), problem.data, per_core=1
+            (jax.random.split(key, self.chains), starts), problem._data, per_core=1
         )
-        draws = density.values(free.reshape(-1, free.shape[-1]), problem.data)
+        draws = density.values(free.reshape(-1, free.shape[-1]), problem._data)
         numbers = [
-            comparable(site.kind, draws[site.name]).reshape(*diverged.shape, -1) for site in problem.latents
+            comparable(site.kind, draws[site.name]).reshape(*diverged.shape, -1) for site in problem._latents
         ]
         diagnostics = _chain_diagnostics(np.concatenate(numbers, axis=-1), free, diverged, acceptance)
         return Posterior._of(problem, draws, None, diagnostics)
@@ -104,16 +105,16 @@ class SVI:
         checks.count("samples", self.samples)
         checks.positive("learning_rate", self.learning_rate)
 
-    def _solve(self, problem: Problem, key: Array) -> Posterior:
+    def __call__(self, problem: Problem, key: Array) -> Posterior:
         density = SmoothDensity.of(problem, "SVI")
         start_key, key = jax.random.split(key)
-        (start,) = density.starts(problem.data, start_key, 1)
-        fit = problem.structure.program(
-            self, problem.rows, build=lambda: jax.jit(partial(self._fit, density))
+        (start,) = density.starts(problem._data, start_key, 1)
+        fit = problem._structure.program(
+            self, problem.steps, build=lambda: jax.jit(partial(self._fit, density))
         )
         with original_errors():
-            free, log_guide = jax.device_get(fit(key, start, problem.data))
-        log_weights = or_impossible(density.scores(free, problem.data)[0] - log_guide)
+            free, log_guide = jax.device_get(fit(key, start, problem._data))
+        log_weights = or_impossible(density.scores(free, problem._data)[0] - log_guide)
         effective = effective_size(log_weights)
         warnings = []
         if not effective >= 0.05 * self.samples:
@@ -128,7 +129,7 @@ class SVI:
             "warnings": warnings,
         }
         log_evidence = log_mean(log_weights)
-        return Posterior._of(problem, density.values(free, problem.data), log_evidence, diagnostics)
+        return Posterior._of(problem, density.values(free, problem._data), log_evidence, diagnostics)
 
     def _fit(self, density: SmoothDensity, key: Array, start: Array, data: Data) -> tuple[Array, Array]:
         size = len(start)

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from ..sites import Layout
+from .._sites import Layout
 from . import layers
 from .layers import Conditioner, Encoder, Factors, image_axes
 

@@ -17,10 +17,11 @@ import numpy as np
 from jaxtyping import Array
 
 from ...batching._arguments import Constant
-from ..posterior import Posterior, numpy_generator
-from ..problem import Data, Observations, Problem
-from ..scoring import Observation
-from ..weights import effective_size, largest_rise, log_mean, or_impossible, resample
+from .._conditioning import Data, Observations
+from .._posterior import Posterior, numpy_generator
+from .._problem import Problem
+from .._scoring import Observation
+from .._weights import effective_size, largest_rise, log_mean, or_impossible, resample
 from .moves import Mover
 from .replay import DERIVED, EXCESS, LIKELIHOOD, PRIOR, Packed, Particle, Plan, Programs, Replayed, Span
 from .space import SEEDS, Space
@@ -64,7 +65,7 @@ class Population:
     """Particles that take in a problem's steps one by one, with room to replay `capacity` of them."""
 
     def __init__(self, problem: Problem, settings: Settings, key: Array, capacity: int) -> None:
-        structure = problem.structure
+        structure = problem._structure
         self._problem, self._settings, self._rng = problem, settings, numpy_generator(key)
         self._key = np.asarray(jax.random.key_data(key))
         proposals = settings.proposal, settings.step_proposal
@@ -73,11 +74,11 @@ class Population:
         )
         self._capacity = min(capacity, settings.lag or capacity)
         self.series = jax.tree.map(
-            lambda rows: np.zeros((self._capacity, *rows.shape[1:]), rows.dtype), problem.data.series
+            lambda rows: np.zeros((self._capacity, *rows.shape[1:]), rows.dtype), problem._data.series
         )
-        self._shown = problem.data.static | problem.data.series if settings.proposal is not None else {}
+        self._shown = problem._data.static | problem._data.series if settings.proposal is not None else {}
 
-        numbers = sum(seen.value.size for seen in problem.data.static.values())
+        numbers = sum(seen.value.size for seen in problem._data.static.values())
         numbers += sum(structure.model.within[name].size for name in self.series)
         self._count = settings.particles or (
             256 if numbers >= 256 else 1024 if structure.model.looped else 8192
@@ -106,7 +107,7 @@ class Population:
         rows = np.zeros((self._count, self._capacity, programs.step.size + 1), static.dtype)
         anchor = programs.blank_states(self._count) if self._capacity else {}
         if self._settings.proposal is not None and not programs.step.size and ahead <= self._capacity:
-            self.series = self._problem.data.series if ahead else self.series
+            self.series = self._problem._data.series if ahead else self.series
             self.time = self._filled = ahead
             rows[:, :ahead, -1] = self._seeds(ahead)
         replayed = self._map(programs.replay, Particle(static, rows, anchor), self._plan(0, self._filled))
@@ -143,7 +144,7 @@ class Population:
             draws |= programs.step.batch_values(rows)
             draws |= programs.step_derived.batch_values(terms[..., DERIVED:])
         state = programs.unpack(self._state()) if self.time else None
-        problem = replace(self._problem, rows=self.time)
+        problem = replace(self._problem, steps=self.time)
         return Posterior._of(problem, draws, self._log_evidence, self._diagnostics(), _state=state)
 
     def _temper(self, newest: int, with_static: bool) -> None:
@@ -205,8 +206,8 @@ class Population:
             replayed = replay(Particle(static, rows, cloud.anchor))
             return log_target(static, replayed), replayed
 
-        gaps = any(seen.seen is not None for seen in (self._problem.data.static | self.series).values())
-        seeds_matter = self._problem.structure.hidden or gaps
+        gaps = any(seen.seen is not None for seen in (self._problem._data.static | self.series).values())
+        seeds_matter = self._problem._structure.hidden or gaps
         space = self._space(
             programs.static, programs.step, filled, seeds_matter=seeds_matter, slid=self._summary is not None
         )
@@ -277,7 +278,7 @@ class Population:
                 seen[self._filled] = True if was_seen is None else was_seen
 
     def _plan(self, first: int, last: int, **how: bool) -> Plan:
-        data = Data(self._problem.data.arrays, self._problem.data.static, self.series)
+        data = Data(self._problem._data.arrays, self._problem._data.static, self.series)
         time = self.time - self._filled
         span = Span(time, first, last, resume=time > 0)._replace(**how)
         return Plan(data, self._shown, self._key, np.array(span, np.int32))

@@ -13,11 +13,11 @@ from jaxtyping import Array
 from .. import _checks as checks
 from .._array_files import read_arrays, write_arrays
 from .._notebook import MOST_ROWS, table
-from .problem import Problem
-from .scoring import Observation
+from ._problem import Problem
+from ._scoring import Observation
 
 if TYPE_CHECKING:
-    from .amortized import PosteriorNetwork
+    from ._amortized import PosteriorNetwork
 
 COLUMNS = ("", "mean", "sd", "5%", "95%")
 
@@ -55,10 +55,10 @@ class Posterior:
         diagnostics: dict[str, Any],
         **more: Any,
     ) -> Self:
-        poses = tuple(site.name for site in problem.latents if site.kind == "pose")
+        poses = tuple(site.name for site in problem._latents if site.kind == "pose")
         # With a state to go on from, a forecast has no use for the frames.
-        observed = problem.data.static | (problem.data.series if more.get("_state") is None else {})
-        return cls(draws, log_evidence, diagnostics, problem.rows, _poses=poses, _observed=observed, **more)
+        observed = problem._data.static | (problem._data.series if more.get("_state") is None else {})
+        return cls(draws, log_evidence, diagnostics, problem.steps, _poses=poses, _observed=observed, **more)
 
     def sample(self, key: Array, n: int) -> dict[str, np.ndarray]:
         """`n` draws by site. None repeats until all have been used."""

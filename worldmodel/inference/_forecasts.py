@@ -15,9 +15,9 @@ from .._episode.simulation import by_body, run_episode
 from .._loop import Rollout, dependent_outputs
 from ..batching import unstack
 from ..batching._chunks import ChunkedMap
-from .model import Model, model_of
-from .posterior import Posterior
-from .problem import Data, Structure, check_names
+from ._conditioning import Data, Structure, check_names
+from ._model import Model, model_of
+from ._posterior import Posterior
 
 
 class Futures(Sequence[dict[str, Any]]):

@@ -20,9 +20,9 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from ...batching._chunks import ChunkedMap
-from ..problem import Data, Structure, with_nan
-from ..scoring import Scorer
-from ..sites import Layout
+from .._conditioning import Data, Structure, with_nan
+from .._scoring import Scorer
+from .._sites import Layout
 
 # The columns of a part's terms. Excess is the prior over the proposal, for the latents that were proposed. The
 # values of its deterministic sites follow.

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..sites import Layout
+from .._sites import Layout
 
 SEEDS = 2**24  # float32 holds every whole number below this
 

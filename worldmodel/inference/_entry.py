@@ -6,14 +6,14 @@ from typing import Any, Protocol, runtime_checkable
 
 from jaxtyping import Array
 
-from .posterior import Posterior
-from .problem import Problem
+from ._posterior import Posterior
+from ._problem import Problem
 from .smc import SMC
 
 
 @runtime_checkable
 class Method(Protocol):
-    def _solve(self, problem: Problem, key: Array, /) -> Posterior: ...
+    def __call__(self, problem: Problem, key: Array, /) -> Posterior: ...
 
 
 def infer(
@@ -41,7 +41,7 @@ def infer(
         raise TypeError(
             f"method must be SMC(), NUTS(), SVI(), Amortized() or a PosteriorNetwork, not {method!r}"
         )
-    posterior = method._solve(Problem.of(episode, observed, args), key)
+    posterior = method(Problem.of(episode, observed, args), key)
     for warning in posterior.diagnostics["warnings"]:
         warnings.warn(warning, stacklevel=2)
     return posterior

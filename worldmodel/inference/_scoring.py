@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.extend.core import get_opaque_trace_state
 from jaxtyping import Array
 from numpyro import handlers
 from numpyro.distributions import (
@@ -24,6 +25,23 @@ class Observation(NamedTuple):
 
     value: Any
     seen: Any = None
+
+
+class Observed(NamedTuple):
+    """An observed site, as it was scored.
+
+    Attributes:
+        log_prob: All that it adds to the likelihood, `scale` included.
+        view: What the last renderer called before it was asked to draw, if any was.
+    """
+
+    name: str
+    fn: Distribution
+    value: Any
+    seen: Any
+    scale: Any
+    log_prob: Array
+    view: Any
 
 
 class Scorer(Messenger):
@@ -62,6 +80,9 @@ class Scorer(Messenger):
         self.supports: dict[str, Any] = {}
         self.priors: dict[str, Array] = {}
         self.likelihood = jnp.zeros(())
+        self.observed: list[Observed] = []
+        self.view: Any = None
+        self._trace = get_opaque_trace_state()
 
     @property
     def prior(self) -> Array:
@@ -76,15 +97,17 @@ class Scorer(Messenger):
     def process_message(self, msg: dict[str, Any]) -> None:
         if msg["type"] == "deterministic":
             self.derived[msg["name"]] = msg["value"]
+        if msg["type"] == "view" and get_opaque_trace_state() == self._trace:
+            self.view = msg["value"]
         if msg["type"] != "sample":
             return
         name, fn, weight = msg["name"], msg["fn"], 1.0 if msg["scale"] is None else msg["scale"]
         if name in self._observed:
             value, seen = self._observed[name]
             msg["value"] = value if seen is None else jnp.where(seen, value, self._draw(msg))
-            self.likelihood += jnp.sum(weight * _log_prob(fn, value, seen))
+            self._observe(name, fn, value, seen, weight)
         elif msg["is_observed"]:
-            self.likelihood += jnp.sum(weight * fn.log_prob(msg["value"]))
+            self._observe(name, fn, msg["value"], None, weight)
         elif name in self._latents:
             value, log_jacobian = self._latent(msg)
             density = jnp.where(fn.support(value), weight * fn.log_prob(value), -jnp.inf)
@@ -92,6 +115,11 @@ class Scorer(Messenger):
             msg["value"] = self.values[name] = value
         elif msg["value"] is None:
             msg["value"] = self._draw(msg)
+
+    def _observe(self, name: str, fn: Distribution, value: Any, seen: Any, scale: Any) -> None:
+        log_prob = jnp.sum(scale * _log_prob(fn, value, seen))
+        self.likelihood += log_prob
+        self.observed.append(Observed(name, fn, value, seen, scale, log_prob, self.view))
 
     def _latent(self, msg: dict[str, Any]) -> tuple[Array, Array | float]:
         if msg["value"] is not None:  # a rollout has already run with it

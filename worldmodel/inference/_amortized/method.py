@@ -16,9 +16,10 @@ from rich.progress import Progress
 
 from ... import _checks as checks
 from ...batching._chunks import ChunkedMap
-from ..posterior import Posterior, numpy_generator
-from ..problem import Data, Problem, Structure
-from ..sites import Layout
+from .._conditioning import Data, Structure
+from .._posterior import Posterior, numpy_generator
+from .._problem import Problem
+from .._sites import Layout
 from .density import Density
 from .network import PosteriorNetwork, without_gaps
 
@@ -51,8 +52,8 @@ class Amortized:
             raise ValueError(f"simulations must be at least 100, not {self.simulations}")
         checks.count("epochs", self.epochs)
 
-    def _solve(self, problem: Problem, key: Array) -> Posterior:
-        latents = {site.name: site for site in problem.latents}
+    def __call__(self, problem: Problem, key: Array) -> Posterior:
+        latents = {site.name: site for site in problem._latents}
         names = (
             list(latents)
             if self.sites is None
@@ -62,8 +63,8 @@ class Amortized:
         )
         for name in set(names) - set(latents):
             raise ValueError(f"sites names {name!r}, which is not a latent. {checks.choices(name, latents)}")
-        observed = without_gaps(problem.data.static | problem.data.series)
-        if not names or not observed or problem.structure.model.scores_itself:
+        observed = without_gaps(problem._data.static | problem._data.series)
+        if not names or not observed or problem._structure.model.scores_itself:
             raise ValueError(
                 "Amortized needs a latent, and needs all the data in `observed`, not in the model's obs= or factor"
             )
@@ -81,7 +82,7 @@ class Amortized:
         weights, training = _train(
             density, jax.tree.map(jnp.asarray, scaling), examples, train_key, self.epochs
         )
-        return PosteriorNetwork(layout.sites, scaling, weights, training)._solve(problem, key)
+        return PosteriorNetwork(layout.sites, scaling, weights, training)(problem, key)
 
 
 Examples = tuple[dict[str, np.ndarray], np.ndarray]
@@ -89,7 +90,7 @@ Examples = tuple[dict[str, np.ndarray], np.ndarray]
 
 def _simulate(problem: Problem, layout: Layout, observed: dict[str, np.ndarray], keys: Array) -> Examples:
     """Observations and the latents behind them, without the episodes that diverged."""
-    model, whole = problem.structure.model, problem.structure.whole
+    model, whole = problem._structure.model, problem._structure.whole
     wanted = [*observed, *layout.indices]
     per_step = {} if whole else model.within
     static = tuple(model.sites[name] for name in wanted if name not in per_step)
@@ -98,13 +99,13 @@ def _simulate(problem: Problem, layout: Layout, observed: dict[str, np.ndarray],
     )
 
     def example(key: Array, arrays: list[Array]) -> tuple[dict[str, Array], Array]:
-        values = unobserved.draw(Data(arrays, {}, {}), problem.rows, key, lambda scorer: scorer.values)
+        values = unobserved.draw(Data(arrays, {}, {}), problem.steps, key, lambda scorer: scorer.values)
         seen = {
             name: values[name][: len(like)] if like.ndim else values[name] for name, like in observed.items()
         }
         return seen, layout.vector(values)
 
-    examples = ChunkedMap(example)(keys, problem.data.arrays)
+    examples = ChunkedMap(example)(keys, problem._data.arrays)
     sound = np.all(
         [np.isfinite(leaf).reshape(len(leaf), -1).all(axis=1) for leaf in jax.tree.leaves(examples)], axis=0
     )

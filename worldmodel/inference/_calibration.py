@@ -19,12 +19,12 @@ from scipy.stats import kstest
 from .. import _checks as checks
 from .._episode import simulate
 from ..batching import unstack
-from .amortized import Amortized
-from .entry import Method, infer
-from .model import model_of
-from .posterior import numpy_generator
-from .problem import check_names
-from .sites import comparable
+from ._amortized import Amortized
+from ._conditioning import check_names
+from ._entry import Method, infer
+from ._model import model_of
+from ._posterior import numpy_generator
+from ._sites import comparable
 
 
 @dataclass(frozen=True, repr=False)

@@ -19,7 +19,7 @@ from .._loop import Rollout, Row
 from .._sites import Sites
 from ..batching._arguments import Constant, Constants, is_array, split_arguments
 from ..batching._bindings import Bindings
-from .sites import MAX_SITE_SIZE, Site
+from ._sites import MAX_SITE_SIZE, Site
 
 # Handlers that an episode may have around its own rollout, and whose effect on one step we can repeat.
 REPEATABLE = (handlers.condition, handlers.substitute, handlers.do)

@@ -10,9 +10,10 @@ from jax.flatten_util import ravel_pytree
 from jaxtyping import Array
 
 from ..batching._chunks import ChunkedMap
-from .problem import Data, Problem, Structure
-from .scoring import Scorer
-from .sites import Site
+from ._conditioning import Data, Structure
+from ._problem import Problem
+from ._scoring import Scorer
+from ._sites import Site
 
 TRIES = 32  # draws from the prior, for each start
 
@@ -29,10 +30,10 @@ class SmoothDensity:
 
     @staticmethod
     def of(problem: Problem, method: str) -> "SmoothDensity":
-        structure = problem.structure
-        if not problem.latents:
+        structure = problem._structure
+        if not problem._latents:
             raise ValueError("every site is observed, so there is nothing to infer")
-        for site in problem.latents:
+        for site in problem._latents:
             if site.kind == "discrete":
                 raise ValueError(f"{method} needs gradients, and the site {site.name!r} is discrete: use SMC")
             if structure.whole and site.name in structure.model.looped:
@@ -40,7 +41,7 @@ class SmoothDensity:
                     f"{method} cannot infer {site.name!r} when something after its rollout is observed: use SMC"
                 )
         density: SmoothDensity = structure.program(
-            "density", problem.rows, build=lambda: SmoothDensity(structure, problem.rows, problem.data)
+            "density", problem.steps, build=lambda: SmoothDensity(structure, problem.steps, problem._data)
         )
         return density
 

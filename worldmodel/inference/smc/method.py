@@ -8,10 +8,11 @@ from typing import Any
 from jaxtyping import Array
 
 from ... import _checks as checks
-from ..model import model_of
-from ..posterior import Posterior
-from ..problem import Data, Problem, check_names, observation, structure_of
-from ..scoring import Observation
+from .._conditioning import Data, check_names, observation, structure_of
+from .._model import model_of
+from .._posterior import Posterior
+from .._problem import Problem
+from .._scoring import Observation
 from .population import Population, Settings
 
 MAX_PARTICLES = 10_000_000
@@ -62,14 +63,14 @@ class SMC:
         """A filter to feed frame by frame. `observed` holds any values of sites before the rollout."""
         return Filter(self, episode, observed or {}, key, args)
 
-    def _solve(self, problem: Problem, key: Array) -> Posterior:
-        population = Population(problem, self._settings(), key, capacity=problem.rows)
-        population.begin(ahead=problem.rows)
-        for t in range(population.time, problem.rows):
+    def __call__(self, problem: Problem, key: Array) -> Posterior:
+        population = Population(problem, self._settings(), key, capacity=problem.steps)
+        population.begin(ahead=problem.steps)
+        for t in range(population.time, problem.steps):
             population.advance(
                 {
                     name: Observation(value[t], None if seen is None else seen[t])
-                    for name, (value, seen) in problem.data.series.items()
+                    for name, (value, seen) in problem._data.series.items()
                 }
             )
         return population.posterior()

@@ -13,9 +13,10 @@ import numpy as np
 from jaxtyping import Array
 
 from ..._array_files import read_arrays, write_arrays
-from ..posterior import Posterior
-from ..problem import Observations, Problem
-from ..sites import Layout, Site
+from .._conditioning import Observations
+from .._posterior import Posterior
+from .._problem import Problem
+from .._sites import Layout, Site
 from .density import Density
 
 DRAWS = 1024
@@ -62,9 +63,9 @@ class PosteriorNetwork:
         sites = ", ".join(site.name for site in self._layout.sites)
         return f"<PosteriorNetwork of {sites}, given {', '.join(self._scaling['mean'])}>"
 
-    def _solve(self, problem: Problem, key: Array) -> Posterior:
-        observed = self._checked(problem.data.static | problem.data.series)
-        self._check_sites({site.name: site.shape for site in problem.latents})
+    def __call__(self, problem: Problem, key: Array) -> Posterior:
+        observed = self._checked(problem._data.static | problem._data.series)
+        self._check_sites({site.name: site.shape for site in problem._latents})
         draws, kept = self._sample(observed, key, DRAWS)
         warnings = []
         if not kept >= 0.5:

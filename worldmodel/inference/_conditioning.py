@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,9 +13,9 @@ from numpyro import handlers
 
 from .. import _checks as checks
 from .._loop import Rollout
-from .model import Model, model_of
-from .scoring import Observation, Scorer
-from .sites import MAX_SITE_SIZE, Site
+from ._model import Model, model_of
+from ._scoring import Observation, Scorer
+from ._sites import MAX_SITE_SIZE, Site
 
 Observations = dict[str, Observation]
 
@@ -128,46 +128,24 @@ class Structure:
         return self.model.programs[self, name]
 
 
-@dataclass(frozen=True)
-class Problem:
-    """What a method solves. `rows` is the number of steps observed."""
-
-    structure: Structure
-    data: Data
-    rows: int
-
-    @classmethod
-    def of(cls, episode: Callable[..., Any], observed: Mapping[str, Any], args: Sequence[Any]) -> Self:
-        model, arrays = model_of(episode, args)
-        check_names(model, observed)
-        structure = structure_of(model, observed)
-        within = {} if structure.whole else model.within
-        static = {
-            name: observation(model, name, value) for name, value in observed.items() if name not in within
-        }
-        series = {name: observation(model, name, value) for name, value in observed.items() if name in within}
-        for name, seen in static.items():
-            if name in model.looped and seen.seen is not None:
-                raise ValueError(
-                    f"{name!r} can have gaps only if nothing after the first rollout is observed"
-                )
-        scores_itself = not structure.whole and model.self_observed["step"]
-        rows = max(
-            (len(seen.value) for seen in series.values()), default=model.steps or 0 if scores_itself else 0
-        )
-        return cls(
-            structure,
-            Data(arrays, static, {name: _padded(seen, rows) for name, seen in series.items()}),
-            rows,
-        )
-
-    @property
-    def latents(self) -> list[Site]:
-        """Every latent, with a time axis if it is in the step."""
-        return [
-            *self.structure.static,
-            *(site.over(self.rows) for site in self.structure.per_step if self.rows),
-        ]
+def condition(
+    episode: Callable[..., Any], observed: Mapping[str, Any], args: Sequence[Any]
+) -> tuple[Structure, Data, int]:
+    """The parts of a `Problem`. The last is the number of steps observed."""
+    model, arrays = model_of(episode, args)
+    check_names(model, observed)
+    structure = structure_of(model, observed)
+    within = {} if structure.whole else model.within
+    static = {name: observation(model, name, value) for name, value in observed.items() if name not in within}
+    series = {name: observation(model, name, value) for name, value in observed.items() if name in within}
+    for name, seen in static.items():
+        if name in model.looped and seen.seen is not None:
+            raise ValueError(f"{name!r} can have gaps only if nothing after the first rollout is observed")
+    scores_itself = not structure.whole and model.self_observed["step"]
+    rows = max(
+        (len(seen.value) for seen in series.values()), default=model.steps or 0 if scores_itself else 0
+    )
+    return structure, Data(arrays, static, {name: _padded(seen, rows) for name, seen in series.items()}), rows
 
 
 def structure_of(model: Model, observed: Iterable[str]) -> Structure:
