@@ -2,10 +2,11 @@
 
 from ._amortized import Amortized, PosteriorNetwork
 from ._calibration import Calibration, calibrate
-from ._entry import infer
+from ._entry import Method, infer
 from ._forecasts import Futures, forecast
 from ._gradients import NUTS, SVI
-from ._posterior import Posterior
+from ._posterior import InferenceError, Posterior
+from ._problem import Problem
 from .smc import SMC, Filter
 
 __all__ = [
@@ -16,8 +17,11 @@ __all__ = [
     "Calibration",
     "Filter",
     "Futures",
+    "InferenceError",
+    "Method",
     "Posterior",
     "PosteriorNetwork",
+    "Problem",
     "calibrate",
     "forecast",
     "infer",

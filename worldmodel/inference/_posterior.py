@@ -135,6 +135,21 @@ class Posterior:
         return np.resize(numpy_generator(key).permutation(self._count), n)
 
 
+class InferenceError(RuntimeError):
+    """A method spent its budget without reaching a result that it can trust.
+
+    Attributes:
+        posterior: The draws that it had by then.
+    """
+
+    def __init__(self, message: str, posterior: Posterior) -> None:
+        super().__init__(message)
+        self.posterior = posterior
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.args[0], self.posterior), self.__dict__
+
+
 def numpy_generator(key: Array) -> np.random.Generator:
     """For the bookkeeping that runs on the host."""
     if not isinstance(key, jax.Array | np.ndarray) or jax.random.key_data(key).ndim != 1:
