@@ -21,6 +21,7 @@ from .._camera import Camera
 from .._scene import Scene
 from .._world import World
 from . import frame
+from .announcement import RenderCall, announce
 from .choice import AUTO, DIFFERENTIABLE, choose
 from .drawing import Draw, OnHost, Traced, with_gradients_of
 from .frame import DERIVED_FROM, Frame
@@ -136,6 +137,7 @@ class Renderer:
         see = partial(view_of, light=light, corner=self._fitted(corner), mount=self._mount)
         self.world._check_scene(scene)
         view, valid = see(scene, camera_pose)
+        announce(RenderCall(tuple(self.world.bodies), scene.pose, self._size, self.camera, view))
 
         later = None
         if "flow" in self.channels:

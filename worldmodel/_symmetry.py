@@ -1,0 +1,68 @@
+"""The rotations that leave a shape looking the same.
+
+A box has 4, 8 or 24 of those, by how many of its edges are equal. A capsule or cylinder can be spun about its axis
+or turned end over end, and a sphere turned any way. A mesh is taken to have none.
+"""
+
+from typing import NamedTuple, Self
+
+import numpy as np
+from scipy.spatial.transform import Rotation
+
+from worldmodel_renderers.shapes import Box, Capsule, Cylinder, Shape, Sphere
+
+CUBE_ROTATIONS = Rotation.create_group("O")
+MEDOID_CANDIDATES = 64
+
+
+class Symmetry(NamedTuple):
+    """A group of rotations in a body's own frame.
+
+    Attributes:
+        turns: The quaternions of its finite part.
+        spins: About how many axes the body can also be spun freely: 0, 1 for z alone, or 3.
+    """
+
+    turns: tuple[tuple[float, ...], ...] = ((1.0, 0.0, 0.0, 0.0),)
+    spins: int = 0
+
+    @classmethod
+    def of(cls, shape: Shape) -> Self:
+        match shape:
+            case Sphere():
+                return cls(spins=3)
+            case Capsule() | Cylinder():
+                return cls(((1.0, 0.0, 0.0, 0.0), (0.0, 1.0, 0.0, 0.0)), spins=1)
+            case Box(size):
+                group = CUBE_ROTATIONS[np.isclose(np.abs(CUBE_ROTATIONS.apply(size)), size).all(axis=1)]
+                return cls(tuple(map(tuple, group.as_quat(scalar_first=True).tolist())))
+        return cls()
+
+    def rotation_vectors(self, quaternions: np.ndarray, reference: np.ndarray) -> np.ndarray:
+        """The least turns, in the frame of `reference`, that make the body look as it does at `quaternions`."""
+        quaternions, reference = np.broadcast_arrays(quaternions, reference)
+        turns = _rotations(reference).inv() * _rotations(quaternions)
+        if self.spins == 3:
+            turns = Rotation.identity(len(turns))
+        elif self.spins:
+            x, y, z = turns.apply((0, 0, 1)).T
+            x, y, z = np.where(z < 0, -1, 1) * (x, y, z)
+            turns = _rotations(np.stack([1 + z, -y, x, 0 * z], axis=1))
+        else:
+            group = _rotations(np.array(self.turns))
+            turns = turns * group[np.abs(turns.inv().as_quat() @ group.as_quat().T).argmax(axis=1)]
+        return turns.as_rotvec().reshape(*quaternions.shape[:-1], 3)
+
+    def mean(self, quaternions: np.ndarray) -> np.ndarray:
+        """The mean of (n, 4) rotations, once their symmetric copies have been brought together."""
+        candidates = quaternions[:: max(1, len(quaternions) // MEDOID_CANDIDATES)]
+        distances = np.linalg.norm(self.rotation_vectors(quaternions, candidates[:, None]), axis=-1)
+        center = candidates[distances.sum(axis=1).argmin()]
+        for _ in range(3):
+            turn = Rotation.from_rotvec(self.rotation_vectors(quaternions, center)).mean()
+            center = (_rotations(center)[0] * turn).as_quat(canonical=True, scalar_first=True)
+        return center
+
+
+def _rotations(quaternions: np.ndarray) -> Rotation:
+    return Rotation.from_quat(np.array(quaternions, float).reshape(-1, 4), scalar_first=True)
