@@ -13,6 +13,8 @@ import numpy as np
 
 from . import _hdf5
 
+VERSIONS = {"posterior": 1, "network": 1}
+
 
 def write_arrays(
     path: Path, content: str, notes: dict[str, Any], arrays: dict[str, Any], overwrite: bool
@@ -20,11 +22,12 @@ def write_arrays(
     if path.exists() and not overwrite:
         raise FileExistsError(f"{path} exists: give overwrite=True to replace it")
     arrays = jax.tree.map(np.asarray, arrays)
+    text = json.dumps(notes, default=_plain)
     path.parent.mkdir(parents=True, exist_ok=True)
     unfinished = path.with_name(f"{path.name}.{os.getpid()}.partial")
     try:
-        with _hdf5.new_file(unfinished) as file:
-            file.attrs.update(content=content, notes=json.dumps(notes))
+        with _hdf5.new_file(unfinished, VERSIONS[content]) as file:
+            file.attrs.update(content=content, notes=text)
             datasets = _hdf5.create(file, arrays, rows=1)
             for dataset, array in zip(jax.tree.leaves(datasets), jax.tree.leaves(arrays), strict=True):
                 dataset[...] = array[None]
@@ -40,9 +43,16 @@ def read_arrays(path: Path, content: str) -> Iterator[tuple[dict[str, Any], dict
         raise FileNotFoundError(f"there is no file {path}")
     try:
         with h5py.File(path, "r", locking=False) as file:
-            _hdf5.check_version(file.attrs.get("format_version"), path)
-            if (found := file.attrs.get("content", "shard of episodes")) != content:
+            version, found = file.attrs.get("format_version"), file.attrs.get("content", "shard of episodes")
+            if version is not None and found != content:
                 raise ValueError(f"{path} holds a {found}, not a {content}")
+            _hdf5.check_version(version, path, VERSIONS[content])
             yield json.loads(file.attrs["notes"]), _hdf5.read(file, lambda dataset: dataset[0])
     except (OSError, KeyError, IndexError, TypeError, RuntimeError, json.JSONDecodeError) as error:
         raise ValueError(f"{path} is damaged, or is not a {content} ({error})") from None
+
+
+def _plain(value: Any) -> Any:
+    if not isinstance(value, np.ndarray | np.generic | jax.Array):
+        raise TypeError(f"only numbers, arrays, strings, lists and dicts can be saved, not {value!r:.60}")
+    return value.tolist()

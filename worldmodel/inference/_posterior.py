@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Mapping
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import KW_ONLY, dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
@@ -26,9 +26,11 @@ COLUMNS = ("", "mean", "sd", "5%", "95%")
 class Posterior:
     """Equally weighted draws of the latent sites, and what the method knows of their quality.
 
+    A method of your own need only give `draws`, as NumPy or JAX arrays. `infer` fills in the rest.
+
     Attributes:
         draws: By site, with the draw as the first axis. A site in a rollout has a row for each observed step.
-            Except from a network, they include the deterministic sites of up to 255 numbers.
+            From `SMC`, `NUTS` and `SVI`, they include the deterministic sites of up to 255 numbers.
         log_evidence: An estimate of the log density of the observations, from `SMC` and `SVI`.
         diagnostics: Figures that depend on the method, and `"warnings"`, which says in words what is wrong.
         steps: How many steps were observed.
@@ -36,15 +38,29 @@ class Posterior:
     """
 
     draws: dict[str, np.ndarray]
-    log_evidence: float | None
-    diagnostics: dict[str, Any]
-    steps: int
+    log_evidence: float | None = None
+    diagnostics: dict[str, Any] = field(default_factory=dict)
+    steps: int = 0
     _: KW_ONLY
     network: "PosteriorNetwork | None" = None
     _poses: tuple[str, ...] = ()
+    _circular: tuple[str, ...] = ()
     _observed: Mapping[str, Observation] = field(default_factory=dict)
     _state: list[np.ndarray] | None = None  # for each draw, after the last observed step
     _sampler: Callable[[Array, int], dict[str, np.ndarray]] | None = None
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "draws", _checked_draws(self.draws))
+        if self.log_evidence is not None:
+            if np.ndim(self.log_evidence) or np.asarray(self.log_evidence).dtype.kind not in "iuf":
+                raise TypeError(f"log_evidence must be one number or None, not {self.log_evidence!r}")
+            object.__setattr__(self, "log_evidence", float(self.log_evidence))
+        if not isinstance(self.diagnostics, Mapping):
+            raise TypeError(f"diagnostics must be a dict, not {type(self.diagnostics).__name__}")
+        warnings = self.diagnostics.get("warnings", [])
+        if not isinstance(warnings, list | tuple) or not all(isinstance(text, str) for text in warnings):
+            raise TypeError(f"diagnostics['warnings'] must be a list of strings, not {warnings!r}")
+        object.__setattr__(self, "diagnostics", {**self.diagnostics, "warnings": list(warnings)})
 
     @classmethod
     def _of(
@@ -55,10 +71,40 @@ class Posterior:
         diagnostics: dict[str, Any],
         **more: Any,
     ) -> Self:
-        poses = tuple(site.name for site in problem._latents if site.kind == "pose")
+        return cls(draws, log_evidence, diagnostics, **more)._attached(problem)
+
+    def _attached(self, problem: Problem) -> Self:
+        """With what summaries and forecasts need to know of the problem."""
+        poses, circular = (
+            tuple(site.name for site in problem._latents if site.kind == kind)
+            for kind in ("pose", "circular")
+        )
         # With a state to go on from, a forecast has no use for the frames.
-        observed = problem._data.static | (problem._data.series if more.get("_state") is None else {})
-        return cls(draws, log_evidence, diagnostics, problem.steps, _poses=poses, _observed=observed, **more)
+        observed = problem._data.static | (problem._data.series if self._state is None else {})
+        return replace(self, steps=problem.steps, _poses=poses, _circular=circular, _observed=observed)
+
+    def _completed(self, problem: Problem, method: str) -> Self:
+        """What a method returned, checked against its problem and with whatever it left out."""
+        if self.steps not in (0, problem.steps):
+            raise ValueError(
+                f"{method} gave a posterior of {self.steps} steps, but {problem.steps} were observed"
+            )
+        latents, draws = {site.name: site for site in problem._latents}, dict(self.draws)
+        warnings = list(self.diagnostics["warnings"])
+        for name in sorted(draws.keys() - problem._structure.model.names):
+            raise ValueError(f"{method} drew {name!r}, which is not a site. {checks.choices(name, latents)}")
+        for name in sorted(draws.keys() & latents.keys()):
+            if draws[name].shape[1:] != latents[name].shape:
+                raise ValueError(
+                    f"{method} gave draws of {name!r} with shape {draws[name].shape}, "
+                    f"but {self._count} draws have shape {(self._count, *latents[name].shape)}"
+                )
+            if not np.isfinite(draws[name]).all():
+                warnings.append(f"Some draws of {name!r} are not finite.")
+            elif latents[name].kind == "discrete":
+                draws[name] = draws[name].astype(latents[name].dtype)
+        diagnostics = {"method": method, **self.diagnostics, "warnings": warnings}
+        return replace(self, draws=draws, diagnostics=diagnostics)._attached(problem)
 
     def sample(self, key: Array, n: int) -> dict[str, np.ndarray]:
         """`n` draws by site. None repeats until all have been used."""
@@ -73,21 +119,25 @@ class Posterior:
 
         For a pose, `"mean"` has the mean rotation, the others are of the position, and `"angle"` is the root mean
         square angle from that rotation, in radians. For a symmetric body, see `queries.mean_pose`.
+
+        For an angle with a circular support, `"mean"` is the circular mean, and the others are of the draws within
+        π of it. So an interval that crosses ±π has one end beyond it.
         """
-        return {name: _summary(draws, name in self._poses) for name, draws in self.draws.items()}
+        return {name: self._summary(name) for name in self.draws}
+
+    def _summary(self, name: str) -> dict[str, np.ndarray]:
+        draws = np.asarray(self.draws[name], float)
+        if name in self._poses:
+            return _pose_summary(draws)
+        return _circular_summary(draws) if name in self._circular else _summary(draws)
 
     def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
         """Write an HDF5 file. A `network` is not part of it, and has a `save` of its own."""
-        notes = {name: getattr(self, name) for name in ("log_evidence", "diagnostics", "steps", "_poses")}
+        fields = ("log_evidence", "diagnostics", "steps", "_poses", "_circular")
+        notes = {name.lstrip("_"): getattr(self, name) for name in fields}
         observed = {name: tuple(seen) for name, seen in self._observed.items()}
         arrays = {"draws": self.draws, "observed": observed, "state": self._state}
-        write_arrays(
-            Path(path),
-            "posterior",
-            {name.lstrip("_"): note for name, note in notes.items()},
-            arrays,
-            overwrite,
-        )
+        write_arrays(Path(path), "posterior", notes, arrays, overwrite)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:
@@ -97,14 +147,17 @@ class Posterior:
                 arrays["draws"],
                 *(notes[name] for name in ("log_evidence", "diagnostics", "steps")),
                 _poses=tuple(notes["poses"]),
+                _circular=tuple(notes.get("circular", ())),
                 _observed={name: Observation(*seen) for name, seen in arrays["observed"].items()},
                 _state=arrays["state"],
             )
 
     def __repr__(self) -> str:
+        rows = [COLUMNS, *self._rows()]
+        first, *widths = (max(map(len, column)) + 1 for column in zip(*rows[:MOST_ROWS], strict=True))
         lines = [
-            f"{name:24}" + "".join(f"{cell:>11}" for cell in cells)
-            for name, *cells in [COLUMNS, *self._rows()]
+            name.ljust(max(first, 24)) + "".join(map(str.rjust, cells, np.maximum(widths, 11))).rstrip()
+            for name, *cells in rows
         ]
         if len(lines) > MOST_ROWS:
             lines[MOST_ROWS:] = [f"and {len(lines) - MOST_ROWS} more: see summary()"]
@@ -114,18 +167,22 @@ class Posterior:
         return table(self._title, COLUMNS, self._rows(), self.diagnostics["warnings"])
 
     def _rows(self) -> list[tuple[str, ...]]:
-        return [
-            (
-                f"{name}{list(index) if index else ''}",
-                *(f"{found[column][index]:.4g}" for column in COLUMNS[1:]),
-            )
-            for name, found in self.summary().items()
-            for index in np.ndindex(found["sd"].shape)
-        ]
+        rows: list[tuple[str, ...]] = []
+        for name, found in self.summary().items():
+            for index in np.ndindex(found["sd"].shape):
+                cells = (f"{found[column][index]:.4g}" for column in COLUMNS[1:])
+                rows.append((f"{name}{list(index) if index else ''}", *cells))
+                if "angle" in found and index[-1] == 2:  # a pose's rotation follows its position
+                    pose = index[:-1]
+                    mean = " ".join(f"{part:z.3f}" for part in found["mean"][pose][3:])
+                    spread = f"{np.degrees(found['angle'][pose]):.3g}°"
+                    rows.append((f"{name}[{', '.join([*map(str, pose), '3:'])}]", mean, spread, "", ""))
+        return rows
 
     @property
     def _title(self) -> str:
-        return f"Posterior from {self.diagnostics['method']}, {self._count} draws"
+        source = f" from {self.diagnostics['method']}" if "method" in self.diagnostics else ""
+        return f"Posterior{source}, {self._count} draws"
 
     @property
     def _count(self) -> int:
@@ -157,14 +214,34 @@ def numpy_generator(key: Array) -> np.random.Generator:
     return np.random.default_rng(np.asarray(jax.random.key_data(key)))
 
 
-def _summary(draws: np.ndarray, is_pose: bool) -> dict[str, np.ndarray]:
-    numbers = np.asarray(draws[..., :3] if is_pose else draws, float)
-    quantiles = dict(zip(("5%", "50%", "95%"), np.quantile(numbers, (0.05, 0.5, 0.95), axis=0), strict=True))
-    found = {"mean": numbers.mean(axis=0), "sd": numbers.std(axis=0), **quantiles}
-    if is_pose:
-        quaternions = np.asarray(draws[..., 3:], float)
-        mean = np.linalg.eigh(np.einsum("n...i,n...j->...ij", quaternions, quaternions)).eigenvectors[..., -1]
-        angles = 2 * np.arccos(np.abs((quaternions * mean).sum(axis=-1)).clip(max=1))
-        found["mean"] = np.concatenate([found["mean"], np.where(mean[..., :1] < 0, -mean, mean)], axis=-1)
-        found["angle"] = np.sqrt((angles**2).mean(axis=0))
-    return found
+def _checked_draws(given: Any) -> dict[str, np.ndarray]:
+    if not isinstance(given, Mapping) or not all(isinstance(name, str) for name in given):
+        raise TypeError(f"draws must be a dict of arrays by site name, not {given!r:.60}")
+    draws = {name: np.asarray(value) for name, value in given.items()}
+    for name, value in draws.items():
+        if value.dtype.kind in "OSU":
+            raise TypeError(f"the draws of {name!r} are not an array of numbers")
+        if not value.ndim or not len(value):
+            raise ValueError(f"the draws of {name!r} have shape {value.shape}, but need a row for each draw")
+    if len(set((counts := {name: len(value) for name, value in draws.items()}).values())) > 1:
+        raise ValueError(f"every site needs the same number of draws, as its first axis, not {counts}")
+    return draws
+
+
+def _summary(draws: np.ndarray) -> dict[str, np.ndarray]:
+    quantiles = dict(zip(("5%", "50%", "95%"), np.quantile(draws, (0.05, 0.5, 0.95), axis=0), strict=True))
+    return {"mean": draws.mean(axis=0), "sd": draws.std(axis=0), **quantiles}
+
+
+def _circular_summary(angles: np.ndarray) -> dict[str, np.ndarray]:
+    mean = np.angle(np.exp(1j * angles).mean(axis=0))
+    return _summary(mean + np.angle(np.exp(1j * (angles - mean)))) | {"mean": mean}
+
+
+def _pose_summary(poses: np.ndarray) -> dict[str, np.ndarray]:
+    found, quaternions = _summary(poses[..., :3]), poses[..., 3:]
+    scatter = np.einsum("n...i,n...j->...ij", quaternions, quaternions)
+    mean = np.linalg.eigh(np.nan_to_num(scatter)).eigenvectors[..., -1] + 0 * scatter[..., 0]  # keeps a NaN
+    angles = 2 * np.arccos(np.abs((quaternions * mean).sum(axis=-1)).clip(max=1))
+    found["mean"] = np.concatenate([found["mean"], np.where(mean[..., :1] < 0, -mean, mean)], axis=-1)
+    return found | {"angle": np.sqrt((angles**2).mean(axis=0))}
