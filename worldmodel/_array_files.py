@@ -13,7 +13,8 @@ import numpy as np
 
 from . import _hdf5
 
-VERSIONS = {"posterior": 1, "network": 1}
+# Version 2 of a network adds masks and warps, which older code would leave out without noticing.
+VERSIONS = {"posterior": 1, "network": 2}
 
 
 def write_arrays(

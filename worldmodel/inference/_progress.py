@@ -32,7 +32,7 @@ class _Task:
     def report(self, share: float, status: str) -> None:
         share = min(float(share), 1.0) if share > 0 else 0.0
         # The rate is measured from the first report, which leaves out compiling, or from the last restart.
-        if self._first is None or share < self._first[1] or share < self.share / 2:
+        if self._first is None or share <= self._first[1] or share < self.share / 2:
             self._first = time.monotonic(), share
         self.share, self.status = share, status
 

@@ -1,5 +1,6 @@
 """The network's density in the units of the latents and the observations."""
 
+from functools import partial
 from typing import Any
 
 import jax
@@ -8,7 +9,7 @@ import numpy as np
 from jaxtyping import Array
 
 from .._sites import Layout
-from . import layers
+from . import layers, warps
 from .layers import Conditioner, Encoder, Factors, image_axes
 
 
@@ -16,15 +17,29 @@ class Density:
     """The density of a layout's coordinates given observations, as plain functions of the scaling and weights.
 
     The network models only what is left after a linear regression on the observations that are not images, in units
-    of its deviation. A posterior that is nearly normal then needs almost no training.
+    of its deviation. A posterior that is nearly normal then needs almost no training. Heavy-tailed numbers and
+    angles are warped first, and masked entries are set to 0.
     """
 
     def __init__(self, layout: Layout) -> None:
         self._layout, self._factors = layout, Factors.of(layout)
         self._conditioner = Conditioner(self._factors)
+        self._angles = np.array([i for _, at in layout.of_kind("circular") for i in at.flat], int)
 
-    def fit_scaling(self, observed: dict[str, np.ndarray], vectors: np.ndarray) -> dict[str, Any]:
+    def fit_scaling(
+        self, observed: dict[str, np.ndarray], values: np.ndarray, masks: dict[str, np.ndarray]
+    ) -> dict[str, Any]:
         layout, real = self._layout, self._factors.real
+        scaling: dict[str, Any] = {"masks": masks, "warps": {}}
+        heavy = warps.is_heavy(values) & np.isin(np.arange(layout.size), np.setdiff1d(real, self._angles))
+        if heavy.any():
+            scaling["latent_warp"] = warps.fit(values, heavy)
+        vectors = np.asarray(jax.jit(jax.vmap(lambda vector: self._warped(scaling, vector)[0]))(values))
+        observed = dict(observed)
+        for name, value in observed.items():
+            if warp := _fit_warp(value):
+                scaling["warps"][name] = warp
+                observed[name] = np.asarray(jax.jit(jax.vmap(partial(_prepared, scaling, name)))(value))
         mean = {name: value.mean(axis=0, dtype=np.float32) for name, value in observed.items()}
         sd = {}
         for name, value in observed.items():
@@ -53,13 +68,20 @@ class Density:
         low, high = np.full(layout.size, -np.inf), np.full(layout.size, np.inf)
         for site, at in layout.of_kind("bounded", "pose"):
             at = at[..., :3] if site.kind == "pose" else at
-            low[at], high[at] = vectors[:, at].min(axis=0), vectors[:, at].max(axis=0)
+            low[at], high[at] = values[:, at].min(axis=0), values[:, at].max(axis=0)
         for site, at in layout.of_kind("discrete"):
             slopes[0, at] = site.bounds[0] if site.bounds else 0
         fixed = real[np.ptp(vectors[:, real], axis=0) == 0]
         slopes[:, fixed], spread[fixed] = 0, 0
         slopes[0, fixed] = vectors[0, fixed]
-        return {"mean": mean, "sd": sd, "slopes": slopes, "spread": spread, "low": low, "high": high}
+        return scaling | {
+            "mean": mean,
+            "sd": sd,
+            "slopes": slopes,
+            "spread": spread,
+            "low": low,
+            "high": high,
+        }
 
     def init(self, key: Array, observed: dict[str, Array]) -> dict[str, Any]:
         encoder_key, conditioner_key = jax.random.split(key)
@@ -72,7 +94,8 @@ class Density:
     def encode(self, scaling: Any, weights: Any, observed: dict[str, Array]) -> tuple[Any, Array]:
         """The network's encoding, and the regression's guess."""
         scaled = {
-            name: (value - scaling["mean"][name]) / scaling["sd"][name] for name, value in observed.items()
+            name: (_prepared(scaling, name, value) - scaling["mean"][name]) / scaling["sd"][name]
+            for name, value in observed.items()
         }
         features = jnp.concatenate([jnp.ones(1), *(value.ravel() for _, value in _plain(scaled, 0))])
         return Encoder().apply(weights["encoder"], scaled), jnp.matmul(
@@ -81,6 +104,7 @@ class Density:
 
     def log_prob(self, scaling: Any, weights: Any, encoded: tuple[Any, Array], vector: Array) -> Array:
         (encoding, guess), spread, factors = encoded, scaling["spread"], self._factors
+        vector, log_jacobian = self._warped(scaling, vector)
         varies, safe = spread > 0, jnp.where(spread > 0, spread, 1)
         latents = jnp.where(varies, (vector - guess) / safe, 0)
         outputs: Any = self._conditioner.apply(
@@ -92,6 +116,7 @@ class Density:
             + jnp.where(varies[factors.real], real, 0).sum()
             + rotations.sum()
             - jnp.log(safe).sum()
+            + log_jacobian
         )
 
     def draw(self, scaling: Any, weights: Any, encoded: tuple[Any, Array], key: Array) -> Array:
@@ -102,7 +127,33 @@ class Density:
                 weights["conditioner"], encoding, jnp.where(spread > 0, latents, 0), which
             )
 
-        return guess + spread * layers.draw(self._factors, outputs_of, key, jnp.zeros(self._layout.size))
+        vector = guess + spread * layers.draw(self._factors, outputs_of, key, jnp.zeros(self._layout.size))
+        vector = warps.inverse(scaling.get("latent_warp"), vector)
+        return vector.at[self._angles].set(warps.to_angle(vector[self._angles]))
+
+    def _warped(self, scaling: Any, vector: Array) -> tuple[Array, Array]:
+        """The coordinates that the network models, and the log Jacobian of the map to them."""
+        vector, log_slopes = warps.forward(scaling.get("latent_warp"), vector)
+        free, angle_log_slopes = warps.from_angle(vector[self._angles])
+        return vector.at[self._angles].set(free), jnp.sum(log_slopes) + angle_log_slopes.sum()
+
+
+def _fit_warp(samples: np.ndarray) -> warps.Warp | None:
+    if image_axes(samples.shape[1:]):
+        # Pixels share a warp, and get one only if whole images differ widely in size, not for a few bright pixels.
+        pixels = samples[:1024].reshape(min(len(samples), 1024), -1)
+        heavy = warps.is_heavy(np.abs(pixels).max(axis=1))
+        samples = np.random.default_rng(0).choice(pixels.ravel(), warps.MAX_SAMPLES)
+        heavy &= warps.is_heavy(samples)
+    else:
+        heavy = warps.is_heavy(samples)
+    return warps.fit(samples, heavy) if heavy.any() else None
+
+
+def _prepared(scaling: Any, name: str, value: Array) -> Array:
+    if name in scaling["masks"]:
+        value = jnp.where(scaling["masks"][name], value, 0)
+    return jnp.asarray(warps.forward(scaling["warps"].get(name), value)[0])
 
 
 def _plain(observed: dict[str, Any], leading: int) -> list[tuple[str, Any]]:

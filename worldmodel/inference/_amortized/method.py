@@ -11,17 +11,17 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from jaxtyping import Array
-from rich.console import Console
-from rich.progress import Progress
 
 from ... import _checks as checks
 from ...batching._chunks import ChunkedMap
 from .._conditioning import Data, Structure
 from .._posterior import Posterior, numpy_generator
 from .._problem import Problem
+from .._progress import Report, bar
 from .._sites import Layout
 from .density import Density
 from .network import PosteriorNetwork, without_gaps
+from .survey import Survey
 
 MAX_BYTES = 2**33  # of simulated observations, which are all held in memory
 BATCH = 128
@@ -35,6 +35,9 @@ class Amortized:
     """Train a network on simulated episodes. It never evaluates a likelihood, so it needs only a simulator.
 
     The network is in the posterior's `network`, and answers any later observation of the same shape.
+
+    Masked entries of an observed site are ignored. It refuses what simulations cannot show: a `scale`, a subsampled
+    plate, a masked latent, and a mask that depends on other sites. `redundancy` has no effect, and it warns of that.
 
     Attributes:
         simulations: How many episodes to draw. A tenth are held out, to decide when to stop.
@@ -77,18 +80,32 @@ class Amortized:
         layout = Layout(latents[name] for name in names)
         density = Density(layout)
         simulate_key, train_key, key = jax.random.split(key, 3)
-        examples = _simulate(problem, layout, observed, jax.random.split(simulate_key, self.simulations))
-        scaling = density.fit_scaling(*examples)
-        weights, training = _train(
-            density, jax.tree.map(jnp.asarray, scaling), examples, train_key, self.epochs
-        )
+        with bar("Amortized") as report:
+            survey = Survey.of(problem)
+            masks, _ = survey.check(problem)
+            for name, mask in masks.items():
+                survey.check_unread(problem, name, mask, simulate_key)
+            report(0, f"simulating {self.simulations:,} episodes")
+            keys = jax.random.split(simulate_key, self.simulations)
+            examples = _simulate(problem, layout, observed, masks, keys)
+            report(0, "compiling")
+            scaling = density.fit_scaling(*examples, masks)
+            weights, training = _train(
+                density, jax.tree.map(jnp.asarray, scaling), examples, train_key, self.epochs, report
+            )
         return PosteriorNetwork(layout.sites, scaling, weights, training)(problem, key)
 
 
 Examples = tuple[dict[str, np.ndarray], np.ndarray]
 
 
-def _simulate(problem: Problem, layout: Layout, observed: dict[str, np.ndarray], keys: Array) -> Examples:
+def _simulate(
+    problem: Problem,
+    layout: Layout,
+    observed: dict[str, np.ndarray],
+    masks: dict[str, np.ndarray],
+    keys: Array,
+) -> Examples:
     """Observations and the latents behind them, without the episodes that diverged."""
     model, whole = problem._structure.model, problem._structure.whole
     wanted = [*observed, *layout.indices]
@@ -103,6 +120,7 @@ def _simulate(problem: Problem, layout: Layout, observed: dict[str, np.ndarray],
         seen = {
             name: values[name][: len(like)] if like.ndim else values[name] for name, like in observed.items()
         }
+        seen |= {name: jnp.where(mask, seen[name], 0) for name, mask in masks.items()}
         return seen, layout.vector(values)
 
     examples = ChunkedMap(example)(keys, problem._data.arrays)
@@ -115,7 +133,7 @@ def _simulate(problem: Problem, layout: Layout, observed: dict[str, np.ndarray],
 
 
 def _train(
-    density: Density, scaling: Any, examples: Examples, key: Array, epochs: int
+    density: Density, scaling: Any, examples: Examples, key: Array, epochs: int, report: Report
 ) -> tuple[Any, dict[str, Any]]:
     """The running average of the weights that did best on held-out examples, and a few figures."""
     count, rng = len(examples[1]), numpy_generator(key)
@@ -151,19 +169,16 @@ def _train(
     best, best_loss = jax.tree.map(np.array, weights), validate(weights)
     state = weights, jax.tree.map(jnp.array, best), optimizer.init(weights)
     falls = stale = epoch = 0
-    console = Console(stderr=True)
-    with Progress(console=console, transient=True, disable=not console.is_terminal) as bar:
-        task = bar.add_task("Training", total=FALLS)
-        while epoch < epochs and falls < FALLS:
-            for rows in rng.permutation(training)[: batches * size].reshape(batches, size):
-                state = update(state, take(rows), LEARNING_RATE / 3**falls)
-            loss, epoch, stale = validate(state[1]), epoch + 1, stale + 1
-            if loss < best_loss:
-                stale = 0 if loss < best_loss - 1e-3 else stale
-                best, best_loss = jax.tree.map(np.array, state[1]), loss
-            if stale >= PATIENCE:
-                falls, stale = falls + 1, 0
-            bar.update(
-                task, completed=falls, description=f"Training: epoch {epoch}, held-out loss {best_loss:.3f}"
-            )
+    while epoch < epochs and falls < FALLS:
+        # When training will stop is not known. Take it to go on for half as long again, after the waits still due.
+        total = min(epochs, epoch + (FALLS - falls) * (PATIENCE + epoch / (2 * FALLS)))
+        for done, rows in enumerate(rng.permutation(training)[: batches * size].reshape(batches, size)):
+            state = update(state, take(rows), LEARNING_RATE / 3**falls)
+            report((epoch + done / batches) / total, f"epoch {epoch + 1}, held-out loss {best_loss:.3f}")
+        loss, epoch, stale = validate(state[1]), epoch + 1, stale + 1
+        if loss < best_loss:
+            stale = 0 if loss < best_loss - 1e-3 else stale
+            best, best_loss = jax.tree.map(np.array, state[1]), loss
+        if stale >= PATIENCE:
+            falls, stale = falls + 1, 0
     return best, {"simulations": count, "epochs": epoch, "validation_loss": best_loss}

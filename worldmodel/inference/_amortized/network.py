@@ -13,11 +13,13 @@ import numpy as np
 from jaxtyping import Array
 
 from ..._array_files import read_arrays, write_arrays
+from ...batching._chunks import ChunkedMap
 from .._conditioning import Observations
 from .._posterior import Posterior
 from .._problem import Problem
 from .._sites import Layout, Site
 from .density import Density
+from .survey import Survey
 
 DRAWS = 1024
 BOUND_ROUNDS = 8
@@ -57,7 +59,8 @@ class PosteriorNetwork:
                 Site(s["name"], tuple(s["shape"]), s["dtype"], s["kind"], s["bounds"] and tuple(s["bounds"]))
                 for s in notes["sites"]
             ]
-            return cls(sites, arrays["scaling"], arrays["weights"], notes["training"])
+            scaling = {"masks": {}, "warps": {}} | arrays["scaling"]  # format version 1 has neither
+            return cls(sites, scaling, arrays["weights"], notes["training"])
 
     def __repr__(self) -> str:
         sites = ", ".join(site.name for site in self._layout.sites)
@@ -66,8 +69,17 @@ class PosteriorNetwork:
     def __call__(self, problem: Problem, key: Array) -> Posterior:
         observed = self._checked(problem._data.static | problem._data.series)
         self._check_sites({site.name: site.shape for site in problem._latents})
-        draws, kept = self._sample(observed, key, DRAWS)
-        warnings = []
+        survey = Survey.of(problem)
+        masks, warnings = survey.check(problem)
+        for name in masks.keys() | self._scaling["masks"].keys():
+            if not np.array_equal(masks.get(name, True), self._scaling["masks"].get(name, True)):
+                raise ValueError(
+                    f"the network was trained with another mask on {name!r}: train one for this mask"
+                )
+        # The prior's density can be found only from all of the latents.
+        complete = len(self._layout.sites) == len(problem._latents) and not problem._structure.hidden
+        sample = partial(self._sample, observed, problem if survey.dependent_support and complete else None)
+        draws, kept = sample(key, DRAWS)
         if not kept >= 0.5:
             warnings.append(
                 f"{1 - kept:.0%} of the network's draws fell outside the prior. This observation is unlike those that "
@@ -80,7 +92,7 @@ class PosteriorNetwork:
             None,
             diagnostics,
             network=self,
-            _sampler=lambda key, n: self._sample(observed, key, n)[0],
+            _sampler=lambda key, n: sample(key, n)[0],
         )
 
     def _propose(
@@ -97,14 +109,18 @@ class PosteriorNetwork:
         log_density = self._density.log_prob(self._scaling, self._weights, encoded, vector)
         return proposed if draw else {name: values[name] for name in proposed}, log_density - log_jacobian
 
-    def _sample(self, observed: dict[str, Any], key: Array, n: int) -> tuple[dict[str, np.ndarray], float]:
-        """Draws, of which those outside the bounds seen in training are rejected, and the share that were not."""
+    def _sample(
+        self, observed: dict[str, Any], prior: Problem | None, key: Array, n: int
+    ) -> tuple[dict[str, np.ndarray], float]:
+        """Draws, and the share accepted: those within the bounds seen in training and the support of `prior`."""
         low, high = (np.asarray(self._scaling[end]) for end in ("low", "high"))
         batches: list[np.ndarray] = []
         inside: list[Any] = []
         while sum(map(np.sum, inside)) < n and len(batches) < BOUND_ROUNDS * -(-n // DRAWS):
             batches.append(np.asarray(self._draw(self._scaling, self._weights, observed, key, len(batches))))
             inside.append(((batches[-1] >= low) & (batches[-1] <= high)).all(axis=1))
+            if prior is not None:
+                inside[-1] &= _log_priors(prior, self._layout.batch_values(batches[-1]), key) > -np.inf
         vectors, kept = np.concatenate(batches), np.concatenate(inside)
         chosen = vectors[np.argsort(~kept, kind="stable")[:n]].clip(low, high)
         return self._layout.batch_values(chosen), float(kept.mean())
@@ -128,6 +144,13 @@ class PosteriorNetwork:
                 raise ValueError(
                     f"the network learned {site.name!r} of shape {site.shape}, but the latents here are {dict(shapes)}"
                 )
+
+
+def _log_priors(problem: Problem, draws: dict[str, np.ndarray], key: Array) -> Any:
+    def score(latents: dict[str, Array], shared: tuple[Problem, Array]) -> Array:
+        return shared[0].log_prior(latents, key=shared[1])
+
+    return problem._structure.program("log_priors", build=lambda: ChunkedMap(score))(draws, (problem, key))
 
 
 def without_gaps(observed: Observations) -> dict[str, Any]:
