@@ -1,14 +1,15 @@
 """A time loop whose steps hold NumPyro sites.
 
-The step is traced once, inside `lax.scan`, hidden from the handlers around the loop. Afterwards each site is
-sent to them once, with time as its first axis. Handlers that set values must act before that, so each step
-asks them what they hold for a site, and takes its own row of the answer.
+The step is traced once, inside `lax.scan`, where `Row` applies the handlers around the loop. Afterwards each
+site is sent to them once, with time as its first axis.
 
-Unlike `numpyro.contrib.control_flow.scan`, this obeys `do` and `scope`, and when only the first rows of a
-site are given it scores only those.
+Unlike `numpyro.contrib.control_flow.scan`, this runs inside a plate, obeys `do` and `scope`, and when only the
+first rows of a site are given it scores only those.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -17,29 +18,39 @@ import numpyro
 from jax.extend.core import Jaxpr, Var
 from jaxtyping import Array
 from numpyro import handlers
+from numpyro.contrib.control_flow.cond import cond_wrapper
+from numpyro.contrib.control_flow.scan import scan_wrapper
 from numpyro.distributions import Distribution, constraints
 from numpyro.distributions.batch_util import promote_batch_shape
+from numpyro.ops.pytree import PytreeTrace
 from numpyro.primitives import _PYRO_STACK, Messenger, apply_stack
+from numpyro.util import identity
 
+from ._rows import ONCE, Index, Message, Row, without
 from ._sites import Sites
 
-Message = dict[str, Any]
-
-# The handlers that give a site its value, or decide which others see it and under what name.
-SETTERS = (handlers.condition, handlers.substitute, handlers.replay, handlers.scope, handlers.block)
+Step = Callable[[Any, Array], Any]
 
 
 class Rollout(NamedTuple):
     """A loop that is about to run."""
 
-    step: Callable[[Any, Array], Any]
+    step: Step
     carry: Any
     steps: int
 
 
-def announce(rollout: Rollout) -> Rollout:
-    """Show a loop to the handlers first. A filter stops the episode there, and a forecast changes the loop."""
-    return apply_stack({"type": "rollout", "value": rollout})["value"] if _PYRO_STACK else rollout
+@contextmanager
+def announced(rollout: Rollout) -> Iterator[Rollout]:
+    """Show a loop to the handlers first. A filter stops the episode there, and a forecast changes the loop.
+
+    A handler that makes the step apply some others itself lists them in `"applied"`.
+    """
+    msg: Message = {"type": "rollout", "value": rollout, "applied": ()}
+    if _PYRO_STACK:
+        apply_stack(msg)
+    with without(msg["applied"]):
+        yield msg["value"]
 
 
 class Looped(NamedTuple):
@@ -50,90 +61,121 @@ class Looped(NamedTuple):
     varies: Any
 
 
-def loop(step: Callable[[Any, Array], tuple[Any, Any]], carry: Any, steps: int) -> Looped:
+def loop(step: Step, carry: Any, steps: int, *, reverse: bool = False) -> Looped:
     """Run `carry, output = step(carry, t)` for `t` from 0 to `steps - 1`."""
     around = list(_PYRO_STACK)
-    if any(isinstance(handler, numpyro.plate) for handler in around):
-        raise ValueError("a rollout cannot run inside a plate: put the plate inside the step")
     key = numpyro.prng_key() if around else None
     messages: dict[str, Message] = {}
 
-    @jax.jit
-    def body(carry: Any, t: Array) -> tuple[Any, tuple[Any, Any]]:
-        seed = handlers.seed(rng_seed=None if key is None else jax.random.fold_in(key, t))
-        with handlers.block(), (found := Sites()), Row(around, t, steps), seed:
+    def run(step: Step, carry: Any, t: Array) -> tuple[Any, tuple[Any, Any]]:
+        own_key = None if key is None else jax.random.fold_in(key, t)
+        with _recorded(Row(around, Index(t, steps)), own_key, messages) as arrays:
             carry, output = step(carry, t)
-        arrays = {}
-        for name, site in found.sites.items():
-            messages[name], arrays[name] = _split(site)
         return carry, (output, arrays)
 
-    times = jnp.arange(steps)
-    traced = body.trace(carry, times[0])
-    last, (outputs, stacked) = jax.lax.scan(body, carry, times)
+    times, body = jnp.arange(steps), jax.jit(partial(run, step))
+    traced = body.trace(carry, jnp.zeros((), times.dtype))
+    if any(message["type"] == "param" for message in messages.values()):
+        body = jax.jit(partial(run, with_parameters(Rollout(step, carry, steps))))
+        traced = body.trace(carry, jnp.zeros((), times.dtype))
+    last, (outputs, stacked) = jax.lax.scan(body, carry, times, reverse=reverse)
     for name, message in messages.items():
-        apply_stack(_over_time(message, stacked[name]))
+        _send(_over_time(message | stacked[name]))
 
     varies = _varying_outputs(traced.jaxpr.jaxpr, len(jax.tree.leaves(carry)))
     _, (outputs_vary, _) = traced.out_tree.unflatten(varies)
     return Looped(last, outputs, outputs_vary)
 
 
-class Row(Messenger):
-    """Gives the sites of step `t` their rows of the values that the handlers `around` the loop hold."""
+def with_parameters(rollout: Rollout) -> Step:
+    """Declare the step's parameters now, so that each has one value for all steps, even if it is random."""
+    around, key = list(_PYRO_STACK), numpyro.prng_key() if _PYRO_STACK else None
+    messages: dict[str, Message] = {}
 
-    def __init__(self, around: Sequence[Messenger], t: Array, steps: int) -> None:
-        super().__init__()
-        self._around, self._t, self._steps = around, t, steps
+    @jax.jit
+    def first_values(carry: Any, t: Array) -> dict[str, Any]:
+        with _recorded(Row(around, Index(t, rollout.steps)), key, messages) as arrays:
+            rollout.step(carry, t)
+        return {name: arrays[name] for name, message in messages.items() if message["type"] == "param"}
+
+    first = first_values(rollout.carry, jnp.zeros((), int))
+    values = {name: _send(message | first[name]) for name, message in messages.items() if name in first}
+    return _Parameters(rollout.step, data=values)
+
+
+class ControlFlow(Messenger):
+    """Runs NumPyro's `scan` and `cond` as `loop` runs, since few handlers reach inside those."""
 
     def process_message(self, msg: Message) -> None:
-        if msg["type"] not in ("sample", "param"):
-            return
-        # NumPyro's samplers read the index to pick one step's part of their unconstrained values.
-        asked = {**msg, "infer": {**msg.get("infer", {}), "_scan_current_index": self._t}}
-        for handler in reversed(self._around):
-            if isinstance(handler, handlers.do) and asked["name"] in (handler.data or {}):
-                msg["intervention"] = handler.data[asked["name"]]
-            elif isinstance(handler, SETTERS):
-                handler.process_message(asked)
-            if asked.get("stop"):
-                break
-        if asked["value"] is msg["value"]:
-            return
-        if msg["type"] == "param":
-            msg["value"] = asked["value"]
-            return
+        if msg["type"] == "control_flow" and msg["fn"] in (scan_wrapper, cond_wrapper):
+            msg["value"] = (_scan if msg["fn"] is scan_wrapper else _cond)(*msg["args"])
+            msg["stop"] = True
 
-        def draw() -> Array:
-            # Rows past the given ones are not scored, so a density needs no seed for them.
-            key = jax.random.key(0) if msg["kwargs"]["rng_key"] is None else msg["kwargs"]["rng_key"]
-            return msg["fn"](rng_key=key, sample_shape=msg["kwargs"]["sample_shape"])
 
-        msg["value"], given = self._row(msg, asked["value"], draw)
-        msg["is_observed"] = asked["is_observed"]
-        if given is not True:
-            msg["fn"] = msg["fn"].mask(given)
+def _scan(step: Step, carry: Any, inputs: Any, length: int | None, reverse: bool) -> Any:
+    def body(carry: Any, t: Array) -> Any:
+        return step(carry, jax.tree.map(lambda rows: jnp.asarray(rows)[t], inputs))
 
-    def postprocess_message(self, msg: Message) -> None:
-        # As with `do` outside a loop, the site keeps its own draw and the program sees the intervention.
-        if "intervention" in msg:
-            msg["value"], _ = self._row(msg, msg["intervention"], lambda: msg["value"])
+    length = len(jax.tree.leaves(inputs)[0]) if length is None else length
+    last, outputs, _ = loop(body, carry, length, reverse=reverse)
+    return (length, None, last), (PytreeTrace({}), outputs)
 
-    def _row(self, msg: Message, values: Any, otherwise: Callable[[], Array]) -> tuple[Array, Array | bool]:
-        """This step's value from one for all steps or from a series, and whether the series reaches it."""
-        values = jnp.asarray(values)
-        shape = msg["fn"].shape(msg["kwargs"]["sample_shape"])
-        if values.shape == shape:
-            return values, True
-        if values.shape[1:] != shape or not values.ndim or not 0 < len(values) <= self._steps:
-            raise ValueError(
-                f"the values given for {msg['name']!r} have shape {values.shape}, "
-                f"but it takes 1 to {self._steps} rows of shape {shape}"
-            )
-        if len(values) == self._steps:
-            return values[self._t], True
-        given = self._t < len(values)
-        return jnp.where(given, values[jnp.minimum(self._t, len(values) - 1)], otherwise()), given
+
+def _cond(which: Array, if_true: Callable[[Any], Any], if_false: Callable[[Any], Any], operand: Any) -> Any:
+    row, key = Row(list(_PYRO_STACK)), numpyro.prng_key()
+    messages: dict[str, Message] = {}
+
+    def run(branch: Callable[[Any], Any], operand: Any) -> Any:
+        with _recorded(row, key, messages) as arrays:
+            result = branch(operand)
+        return result, arrays
+
+    result, arrays = jax.lax.cond(which, partial(run, if_true), partial(run, if_false), operand)
+    for name, message in messages.items():
+        _send(message | arrays[name])
+    return result, PytreeTrace({})
+
+
+class _Parameters(handlers.substitute):
+    def process_message(self, msg: Message) -> None:
+        if msg["type"] == "param" and self.data is not None and msg["name"] in self.data:
+            msg["value"], msg["stop"] = self.data[msg["name"]], True
+
+
+@contextmanager
+def _recorded(row: Row, key: Array | None, messages: dict[str, Message]) -> Iterator[dict[str, Any]]:
+    """Hide the sites of traced code. Afterwards the result holds their arrays, and `messages` the rest."""
+    arrays: dict[str, Any] = {}
+    with handlers.block(), (found := Sites()), row, handlers.seed(rng_seed=key), ControlFlow():
+        yield arrays
+    messages.clear()
+    for name, site in found.sites.items():
+        plain = ("type", "name", "is_observed", "cond_indep_stack", "infer")
+        messages[name] = {part: site[part] for part in plain if part in site}
+        if site["type"] == "param":
+            messages[name]["kwargs"] = site["kwargs"]
+        traced = ("value", "fn", "scale", "notes") if site["type"] == "sample" else ("value",)
+        arrays[name] = {part: site.get(part) for part in traced}
+
+
+def _send(msg: Message) -> Any:
+    """Pass a recorded site on to the active handlers, and give its value."""
+    if msg["type"] == "param":
+        msg |= {"value": None, "fn": identity, "args": (msg["value"],), "scale": None}
+        return apply_stack(msg)["value"]
+    msg["_control_flow_done"] = True
+    if msg["type"] != "sample":
+        return apply_stack(msg)["value"]
+    msg |= {"args": (), "kwargs": {"rng_key": None, "sample_shape": ()}, "intermediates": []}
+    with without([handler for handler in _PYRO_STACK if isinstance(handler, ONCE)]):
+        return apply_stack(msg)["value"]
+
+
+def _over_time(msg: Message) -> Message:
+    """A step's message with its arrays stacked, made into that of the whole loop."""
+    if msg["type"] != "sample":
+        return msg
+    return msg | {"fn": _Steps(msg["fn"], msg["scale"], jnp.shape(msg["value"])), "scale": None}
 
 
 class _Steps(Distribution):
@@ -164,32 +206,6 @@ class _Steps(Distribution):
 
         time = jnp.ndim(value) - len(self.shape())
         return jax.vmap(score, (0, 0, time), time)(self.rows, self.weights, value)
-
-
-def _split(site: Message) -> tuple[Message, dict[str, Any]]:
-    """The parts of a step's message that can leave the loop as they are, and those that `scan` must stack."""
-    plain = {part: site[part] for part in ("type", "name", "is_observed", "cond_indep_stack") if part in site}
-    if site["type"] == "param":
-        return plain | {"fn": site["fn"], "kwargs": site["kwargs"]}, {"value": site["value"]}
-    traced = ("value", "fn", "scale") if site["type"] == "sample" else ("value",)
-    return plain | {"infer": site.get("infer", {})}, {part: site[part] for part in traced}
-
-
-def _over_time(message: Message, stacked: dict[str, Any]) -> Message:
-    """A step's message, made into that of the whole loop."""
-    if message["type"] == "param":
-        first = jax.tree.map(lambda rows: rows[0], stacked["value"])
-        return message | {"value": None, "args": (first,), "scale": None}
-    message = message | {"value": stacked["value"], "_control_flow_done": True}
-    if message["type"] == "sample":
-        message |= {
-            "fn": _Steps(stacked["fn"], stacked["scale"], jnp.shape(stacked["value"])),
-            "args": (),
-            "kwargs": {"rng_key": None, "sample_shape": ()},
-            "scale": None,
-            "intermediates": [],
-        }
-    return message
 
 
 def _varying_outputs(body: Jaxpr, carries: int) -> list[bool]:

@@ -12,7 +12,7 @@ from jaxtyping import Array
 from numpyro.primitives import _PYRO_STACK, Messenger, apply_stack
 
 from .. import _checks as checks
-from .._loop import Rollout, announce, loop
+from .._loop import Rollout, announced, loop
 from .._scene import Scene
 
 MAX_STEPS = 1_000_000
@@ -36,7 +36,8 @@ def rollout(step: Callable[[Carry, Array], Carry], scene: Carry, steps: int) -> 
     """Run `scene = step(scene, t)` for `t` from 0 to `steps - 1`, as one compiled loop.
 
     The sites in `step` are recorded with time as their first axis. Row `t` of the record's scenes is the
-    scene that step `t` was given, unless the step calls `record`.
+    scene that step `t` was given, unless the step calls `record`. Inside a `numpyro.plate`, each site of the
+    step has the plate's axis after time.
 
     Args:
         step: Takes the carry and the step's number, and returns the next carry.
@@ -47,7 +48,6 @@ def rollout(step: Callable[[Carry, Array], Carry], scene: Carry, steps: int) -> 
         The carry after the last step.
     """
     _check_step(step)
-    step, scene, steps = announce(Rollout(step, scene, checks.count("steps", steps, MAX_STEPS)))
 
     def recorded_step(carry: Carry, t: Array) -> tuple[Carry, Scene | None]:
         with (scenes := Scenes()):
@@ -60,7 +60,8 @@ def rollout(step: Callable[[Carry, Array], Carry], scene: Carry, steps: int) -> 
         row = scenes.spans[0].scene if scenes.spans else first_scene(carry)
         return following, None if row is None else row.replace(solver=None)
 
-    last, rows, varies = loop(recorded_step, scene, steps)
+    with announced(Rollout(step, scene, checks.count("steps", steps, MAX_STEPS))) as (step, scene, steps):
+        last, rows, varies = loop(recorded_step, scene, steps)
     if rows is not None:
         stacked = tuple(name for name in FIELDS if name in MOTION or getattr(varies, name))
         constants = {name: getattr(rows, name)[0] for name in FIELDS if name not in stacked}

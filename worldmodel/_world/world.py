@@ -24,6 +24,9 @@ from .separation import lift_apart
 
 MAX_BODIES = 1000
 
+SHORTEST_STEP = 1e-6  # seconds. Contacts divide by the time, so anything shorter counts as none.
+DT_ROUNDING = 1e-3  # the share by which an interval may exceed `dt`, as a difference of two timestamps can
+
 
 @dataclass(frozen=True, eq=False)
 class World:
@@ -45,7 +48,7 @@ class World:
     gravity: float | Sequence[float] = 9.81
     _linkage: Linkage | None = field(default=None, repr=False)
     _physics: Physics = field(init=False, repr=False)
-    _changes: Callable[[Scene, jax.Array], dict[str, Any]] = field(init=False, repr=False)
+    _changes: Callable[[Scene, jax.Array, jax.Array | None], dict[str, Any]] = field(init=False, repr=False)
 
     def __post_init__(self) -> None:
         bodies, dt = _checked_bodies(self.bodies), checks.positive("dt", self.dt)
@@ -59,8 +62,10 @@ class World:
             self.physics, bodies, dt=dt, gravity=gravity, floor=self.floor
         )
 
-        def changes(scene: Scene, force: jax.Array) -> dict[str, Any]:
-            after = physics.step(scene, force)
+        def changes(scene: Scene, force: jax.Array, interval: jax.Array | None) -> dict[str, Any]:
+            after = (
+                physics.step(scene, force) if interval is None else self._part_step(scene, force, interval)
+            )
             values = {f.name: getattr(after, f.name) for f in fields(Scene)}
             return {name: value for name, value in values.items() if value is not getattr(scene, name)}
 
@@ -155,14 +160,18 @@ class World:
             raise ValueError("the links of a loaded model are placed by its joints, and cannot be separated")
         return scene.replace(pose=lift_apart(self.bodies, scene, self.floor))
 
-    def step(self, scene: Scene, action: ArrayLike | None = None) -> Scene:
+    def step(self, scene: Scene, action: ArrayLike | None = None, *, dt: ArrayLike | None = None) -> Scene:
         """The scene `dt` later.
 
         The action is a force in newtons on the centre of mass of each actuated body, in the world frame:
         (actuated, 3), or (3,) if there is one. For a loaded model it holds the actuators' controls.
+
+        `dt` is the world's own by default. With "impulse" physics it can be anything from 0 up to that, and can be
+        traced. A traced one outside that range gives NaN poses.
         """
         self._check_scene(scene)
-        return scene.replace(**self._changes(scene, self._force(action)))
+        interval = None if dt is None else self._interval(dt)
+        return scene.replace(**self._changes(scene, self._force(action), interval))
 
     def _repr_html_(self) -> str:
         rows = [
@@ -178,6 +187,27 @@ class World:
         ]
         caption = f"World with {self.physics} physics, steps of {self.dt:g} s, and {'a' if self.floor else 'no'} floor"
         return table(caption, ("body", "shape", "mass (kg)", "friction", "restitution", "moves"), rows)
+
+    def _interval(self, dt: ArrayLike) -> jax.Array:
+        if self.physics != "impulse":
+            raise ValueError(f"step takes a dt only with physics='impulse', not {self.physics!r}")
+        if not isinstance(dt, jax.core.Tracer) and not np.ndim(dt) and not self._is_in_range(dt):
+            raise ValueError(
+                f"dt is {dt}, but must be from 0 to the world's dt of {self.dt}. Take several steps, or make a "
+                "world with a longer dt."
+            )
+        return checked_array("dt", dt, ())
+
+    def _is_in_range(self, dt: Any) -> Any:
+        return (dt >= 0) & (dt <= self.dt * (1 + DT_ROUNDING))
+
+    def _part_step(self, scene: Scene, force: jax.Array, dt: jax.Array) -> Scene:
+        physics: Any = self._physics
+        after = physics.step(scene, force, dt=jnp.where(dt >= SHORTEST_STEP, dt, self.dt))
+        after = jax.tree.map(
+            lambda new, old: old if new is old else jnp.where(dt >= SHORTEST_STEP, new, old), after, scene
+        )
+        return after.replace(pose=jnp.where(self._is_in_range(dt), after.pose, jnp.nan))  # type: ignore[no-any-return]
 
     def _force(self, action: ArrayLike | None) -> jax.Array:
         shape = self.action_shape

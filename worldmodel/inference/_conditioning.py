@@ -2,20 +2,20 @@
 
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
-from numpyro import handlers
 
 from .. import _checks as checks
 from .._loop import Rollout
 from ._model import Model, model_of
-from ._scoring import Observation, Scorer
-from ._sites import MAX_SITE_SIZE, Site
+from ._probes import keyed, used_where_masked
+from ._scoring import PRNG_KEY, Observation, Scorer, padded
+from ._sites import Site
 
 Observations = dict[str, Observation]
 
@@ -36,7 +36,9 @@ class Structure:
         static: The latents outside the rollout. If it is not taken apart, its latents are here too, whole.
         per_step: The latents in its step.
         whole: The episode runs in one piece, because something after its first rollout is observed.
-        hidden: Some sites are drawn from a key.
+        hidden: The density may depend on the key, even with no gaps in the observations.
+        points: The `Delta` sites that are not observed, which are deterministic.
+        flat: The latents that have a flat prior where an array masks them.
     """
 
     model: Model
@@ -44,33 +46,33 @@ class Structure:
     per_step: tuple[Site, ...]
     whole: bool
     hidden: bool
+    points: tuple[str, ...] = ()
+    flat: tuple[str, ...] = ()
 
     @property
     def derived(self) -> tuple[list[Site], list[Site]]:
         """The deterministic sites that a posterior holds: outside the step, and in it."""
-        found = self.model.derived
-        return (
-            ([*found["whole"].values()], [])
-            if self.whole
-            else ([*found["before"].values()], [*found["step"].values()])
-        )
+        model = self.model
+
+        def found(part: str, sites: Mapping[str, Site]) -> list[Site]:
+            points = [replace(site, kind="derived") for name, site in sites.items() if name in self.points]
+            return [*model.derived[part].values(), *(site for site in points if site.size <= model.max_size)]
+
+        if self.whole:
+            return found("whole", model.sites), []
+        return found("before", model.before), found("step", model.within)
 
     def start(
         self, data: Data, latents: Mapping[str, Array], key: Array | None, **options: Any
     ) -> tuple[Scorer, Rollout | None]:
         """Score the part of the episode that comes before its steps."""
-        looped = {name: seen.value for name, seen in data.static.items() if name in self.model.looped}
-        outside = {name: seen for name, seen in data.static.items() if name not in looped}
-        scorer = Scorer(latents, outside, key, **options)
+        if not self.whole:
+            latents = {name: value for name, value in latents.items() if name not in self.model.within}
+        scorer = Scorer(latents, data.static, key, flat=self.flat, **options)
         with scorer.alone():
             if not self.whole:
                 return scorer, self.model.start(data.arrays)
-            given = {
-                name: latents[name]
-                for name in self.model.looped & set(latents) - set(options.get("redraw", ()))
-            }
-            with handlers.substitute(data=given), handlers.condition(data=looped):
-                self.model.run(data.arrays)
+            self.model.run(data.arrays)
         return scorer, None
 
     def step(
@@ -84,7 +86,8 @@ class Structure:
         **options: Any,
     ) -> tuple[Scorer, list[Array]]:
         """Score step `t` from the state before it, and give the state after it."""
-        scorer = Scorer(latents, row, None if key is None else jax.random.fold_in(key, t), **options)
+        key = None if key is None else jax.random.fold_in(key, t)
+        scorer = Scorer(latents, row, key, flat=self.flat, **options)
         with scorer.alone():
             carry = rollout.step(self.model.with_state(rollout.carry, state), t)
         return scorer, self.model.state(carry)
@@ -109,17 +112,21 @@ class Structure:
         per_step = {name: value for name, value in latents.items() if name in self.model.within}
         return jax.lax.scan(step, self.model.state(rollout.carry), (jnp.arange(rows), per_step, data.series))
 
+    def blank(self, rows: int) -> dict[str, Array]:
+        """Zeros for each latent."""
+        sites = *self.static, *(site.over(rows) for site in self.per_step)
+        return {site.name: jnp.zeros(site.shape, site.dtype) for site in sites}
+
     def draw(
-        self, data: Data, rows: int, key: Array, keep: Callable[[Scorer], dict[str, Any]]
+        self, data: Data, rows: int, key: Array, keep: Callable[[Scorer], dict[str, Any]], **options: Any
     ) -> dict[str, Any]:
         """Draw the latents from their prior, over the first steps. Gives what `keep` takes from each scorer."""
-        blank = {site.name: jnp.zeros(site.shape, site.dtype) for site in self.static}
-        blank |= {site.name: jnp.zeros((rows, *site.shape), site.dtype) for site in self.per_step}
-        redraw = dict.fromkeys(blank, True)
-        scorer, rollout = self.start(data, blank, key, redraw=redraw)
+        blank = self.blank(rows)
+        options["redraw"] = dict.fromkeys(blank, True)
+        scorer, rollout = self.start(data, blank, key, **options)
         if rollout is None or not rows:
             return keep(scorer)
-        return keep(scorer) | self.steps(rollout, data, rows, blank, key, keep, redraw=redraw)[1]
+        return keep(scorer) | self.steps(rollout, data, rows, blank, key, keep, **options)[1]
 
     def program(self, *name: Any, build: Callable[[], Any]) -> Any:
         """What `build` gives, made once for this structure and name."""
@@ -138,14 +145,12 @@ def condition(
     within = {} if structure.whole else model.within
     static = {name: observation(model, name, value) for name, value in observed.items() if name not in within}
     series = {name: observation(model, name, value) for name, value in observed.items() if name in within}
-    for name, seen in static.items():
-        if name in model.looped and seen.seen is not None:
-            raise ValueError(f"{name!r} can have gaps only if nothing after the first rollout is observed")
     scores_itself = not structure.whole and model.self_observed["step"]
     rows = max(
         (len(seen.value) for seen in series.values()), default=model.steps or 0 if scores_itself else 0
     )
-    return structure, Data(arrays, static, {name: _padded(seen, rows) for name, seen in series.items()}), rows
+    data = Data(arrays, static, {name: padded(seen, rows) for name, seen in series.items()})
+    return replace(structure, flat=used_where_masked(structure, data, rows)), data, rows
 
 
 def structure_of(model: Model, observed: Iterable[str]) -> Structure:
@@ -156,12 +161,30 @@ def structure_of(model: Model, observed: Iterable[str]) -> Structure:
         [site for site in sites.values() if site.name not in observed]
         for sites in ((model.sites, {}) if whole else (model.before, model.within))
     )
+    points = tuple(site.name for site in static + per_step if model.traits[site.name].is_point)
+    images = [
+        site.name
+        for site in static + per_step
+        if site.name in model.looped and model.within.get(site.name, site).size > model.max_size
+    ]
+    kept, kept_per_step = (
+        tuple(site for site in sites if site.name not in (*points, *images)) for sites in (static, per_step)
+    )
+    structure = Structure(model, kept, kept_per_step, whole, False, points)
+    asks_key = model.asks_key["whole"] if whole else model.asks_key["before"] or model.asks_key["step"]
+    if not images and not asks_key:
+        return structure
 
-    def is_kept(site: Site) -> bool:
-        return site.name not in model.looped or model.within.get(site.name, site).size <= MAX_SITE_SIZE
+    def is_hidden() -> bool:
+        def like(sites: Iterable[Site]) -> Observations:
+            shapes = {site.name: jax.ShapeDtypeStruct(site.shape, site.dtype) for site in sites}
+            return {name: Observation(shape) for name, shape in shapes.items() if name in observed}
 
-    hidden = not all(map(is_kept, static + per_step))
-    return Structure(model, tuple(filter(is_kept, static)), tuple(filter(is_kept, per_step)), whole, hidden)
+        series = like(() if whole else (site.over(2) for site in model.within.values()))
+        outside = like((model.sites if whole else model.before).values())
+        return bool(keyed(structure, Data(list(model.array_types), outside, series), 2, [*images, PRNG_KEY]))
+
+    return replace(structure, hidden=structure.program("hidden", frozenset(observed), build=is_hidden))
 
 
 def check_names(model: Model, values: Mapping[str, Any], argument: str = "observed") -> None:
@@ -201,6 +224,13 @@ def observation(model: Model, name: str, given: Any, *, one_row: bool = False) -
     value = np.where(seen, numbers, 0)
     if site.kind == "discrete" and (value % 1).any():
         raise ValueError(f"{name!r} is discrete, but its observed values are not whole numbers")
+    if (traits := model.traits[name]).inseparable is not None:
+        part, axes = seen[..., *traits.inseparable], tuple(range(-len(traits.inseparable), 0))
+        if (part.any(axis=axes) != part.all(axis=axes)).any():
+            raise ValueError(
+                f"{name!r} has a gap in part of one {traits.family} value, and the rest has no known density by "
+                "itself. Give all of that value or none of it, or split it into several sites."
+            )
     if name in model.doubts and (doubt := model.doubts[name](value)):
         warnings.warn(f"in what is observed for {name!r}, {doubt}", stacklevel=2)
     if seen.size and not seen.any() and not one_row:
@@ -214,11 +244,3 @@ def with_nan(observations: Observations) -> dict[str, Any]:
         name: value if seen is None else jnp.where(seen, value, jnp.nan)
         for name, (value, seen) in observations.items()
     }
-
-
-def _padded(series: Observation, rows: int) -> Observation:
-    if len(series.value) == rows:
-        return series
-    padding = [(0, rows - len(series.value))] + [(0, 0)] * (series.value.ndim - 1)
-    seen = np.ones(series.value.shape, bool) if series.seen is None else series.seen
-    return Observation(np.pad(series.value, padding), np.pad(seen, padding))

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 from numpyro import handlers
-from numpyro.primitives import Messenger
+from numpyro.primitives import _PYRO_STACK, Messenger
 
 from .. import _checks as checks
 from .._episode.simulation import by_body, run_episode
@@ -16,8 +16,10 @@ from .._loop import Rollout, dependent_outputs
 from ..batching import unstack
 from ..batching._chunks import ChunkedMap
 from ._conditioning import Data, Structure, check_names
-from ._model import Model, model_of
+from ._model import IN_STEP, Model, model_of, repeating
 from ._posterior import Posterior
+from ._probes import keys_used
+from ._scoring import PRNG_KEY
 
 
 class Futures(Sequence[dict[str, Any]]):
@@ -70,7 +72,11 @@ def forecast(
     _check(model, posterior, do)
     choice_key, key = jax.random.split(key)
     chosen = posterior._choose(choice_key, samples)
-    latents = {name: draws for name, draws in posterior.draws.items() if name in model.sites}
+    latents = {
+        name: draws
+        for name, draws in posterior.draws.items()
+        if name in model.sites and not model.traits[name].is_point
+    }
     if posterior._state is not None:
         latents = {name: draws for name, draws in latents.items() if name not in model.within}
     draws = jax.tree.map(lambda leaf: leaf[chosen], (latents, posterior._state))
@@ -85,6 +91,8 @@ def forecast(
     )
 
     structure = Structure(model, static=(), per_step=(), whole=False, hidden=False)
+    if posterior.steps and model.asks_key["before"]:
+        _check_no_lasting_noise(structure, shared[0])
     replays = posterior.steps if posterior._state is None else 0
     program = structure.program(
         "forecast", steps, replays, build=lambda: ChunkedMap(_Continuation(structure, steps, replays))
@@ -106,7 +114,7 @@ class _Continuation:
         missing = {
             name: jnp.zeros(site.shape, site.dtype)
             for name, site in model.before.items()
-            if name not in latents
+            if name not in latents and not model.traits[name].is_point
         }
         scorer, rollout = structure.start(
             data, missing | latents, past_key, redraw=dict.fromkeys(missing, True)
@@ -114,7 +122,7 @@ class _Continuation:
         assert rollout is not None
         if self._replays:
             state, _ = structure.steps(rollout, data, self._replays, latents, past_key, lambda _: None)
-        static = scorer.values | {name: seen.value for name, seen in data.static.items()}
+        static = scorer.values | {name: scorer.filled[name] for name in data.static}
 
         def future(do: dict[str, Array]) -> dict[str, Any]:
             def episode() -> Any:
@@ -139,6 +147,10 @@ class _Resume(Messenger):
         if msg["type"] == "rollout" and not self._done:
             step, carry, _ = msg["value"]
             carry = carry if self._state is None else self._model.with_state(carry, self._state)
+            # The episode's own handlers count rows from its start, and `do` counts them from now.
+            around = _PYRO_STACK[_PYRO_STACK.index(self) + 1 :]
+            msg["applied"] = [handler for handler in around if isinstance(handler, IN_STEP)]
+            step = repeating(msg["applied"], step, None)
             msg["value"] = Rollout(lambda carry, t: step(carry, self._now + t), carry, self._steps)
             self._done = True
 
@@ -167,6 +179,26 @@ def _check(model: Model, posterior: Posterior, do: Mapping[str, Any]) -> None:
             raise ValueError(
                 f"do gives {name!r} the shape {np.shape(do[name])}, not {model.before[name].shape}"
             )
+
+
+def _check_no_lasting_noise(structure: Structure, data: Data) -> None:
+    model = structure.model
+
+    def next_step(keys: dict[str, Array], data: Data) -> Any:
+        key = jax.random.key(0)
+        blank = {site.name: jnp.zeros(site.shape, site.dtype) for site in model.before.values()}
+        rollout = structure.start(data, blank, key, keys=keys)[1]
+        assert rollout is not None
+        state = [jnp.zeros(like.shape, like.dtype) for like in model.state_types if like is not None]
+        blank = {site.name: jnp.zeros(site.shape, site.dtype) for site in model.within.values()}
+        scorer, state = structure.step(rollout, state, jnp.zeros((), int), blank, {}, key)
+        return scorer.prior, scorer.likelihood, state
+
+    if structure.program("lasting noise", build=lambda: keys_used(next_step, [PRNG_KEY], data)):
+        raise ValueError(
+            f"every step uses noise that is drawn once, from {PRNG_KEY} or a param's random initialiser. A posterior "
+            "does not hold it, so it cannot be carried on: draw it with numpyro.sample, or pass it in args."
+        )
 
 
 def _check_acts_on_future(

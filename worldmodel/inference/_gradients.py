@@ -4,6 +4,8 @@ Both see the latents as one unconstrained vector. They start from the best of so
 likelihood of images is flat far from the truth. Neither finds more modes than it has starts.
 """
 
+import time
+from collections.abc import Iterator
 from dataclasses import KW_ONLY, dataclass
 from functools import partial
 from typing import Any
@@ -12,7 +14,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro
-import numpyro.distributions as dist
 import numpyro.infer
 from jaxtyping import Array
 from numpyro.diagnostics import effective_sample_size, split_gelman_rubin
@@ -23,11 +24,17 @@ from ..batching._host_errors import original_errors
 from ._conditioning import Data
 from ._posterior import Posterior
 from ._problem import Problem
+from ._progress import bar
 from ._sites import comparable
 from ._smooth_density import SmoothDensity
 from ._weights import effective_size, log_mean, or_impossible
 
 MAX_DENSE = 50  # coordinates, above which their correlations are not modelled
+ELBO_DRAWS = 8
+
+# Work is done in segments of about this many seconds, between which the bar moves and Ctrl-C acts.
+SEGMENT_SECONDS = 0.3
+MAX_SEGMENT = 128  # draws of NUTS
 
 
 @dataclass(frozen=True)
@@ -52,36 +59,63 @@ class NUTS:
             raise ValueError(f"samples must be at least 4, not {self.samples}")
 
     def __call__(self, problem: Problem, key: Array) -> Posterior:
-        density = SmoothDensity.of(problem, "NUTS")
-        start_key, key = jax.random.split(key)
-        starts = density.starts(problem._data, start_key, self.chains)
-
-        def chain(start: tuple[Array, Array], data: Data) -> tuple[Array, Array, Array]:
-            kernel = numpyro.infer.NUTS(
-                potential_fn=lambda free: -density.log_joint(free, data),
-                dense_mass=starts.shape[1] <= MAX_DENSE,
-                max_tree_depth=self.max_tree_depth,
+        with bar("NUTS") as report:
+            density = SmoothDensity.of(problem, "NUTS")
+            start_key, key = jax.random.split(key)
+            starts = density.starts(problem._data, start_key, self.chains)
+            blank, segment = problem._structure.program(
+                self, problem.steps, build=lambda: self._programs(density, starts[0], problem._data)
             )
-
-            def step(state: Any, _: None) -> tuple[Any, tuple[Array, Array, Array]]:
-                state = kernel.sample(state, (), {})
-                return state, (state.z, state.diverging, state.accept_prob)
-
-            first = kernel.init(start[0], self.warmup, start[1], (), {})
-            _, rows = jax.lax.scan(step, first, length=self.warmup + self.samples)
-            return jax.tree.map(lambda row: row[self.warmup :], rows)
-
-        # Unbatched, each chain stops its own trees and has a core to itself.
-        chains = problem._structure.program(self, problem.steps, build=lambda: ChunkedMap(chain))
-        free, diverged, acceptance = chains(
-            (jax.random.split(key, self.chains), starts), problem._data, per_core=1
-        )
-        draws = density.values(free.reshape(-1, free.shape[-1]), problem._data)
+            states = jax.tree.map(lambda like: np.zeros((self.chains, *like.shape), like.dtype), blank)
+            states = states._replace(
+                z=starts, rng_key=jax.random.key_data(jax.random.split(key, self.chains))
+            )
+            total, pieces = self.warmup + self.samples, []
+            for first, last in _segments(total, MAX_SEGMENT):
+                # Unbatched, each chain stops its own trees and has a core to itself.
+                states, rows = segment(states, (np.int32(last - first), problem._data), per_core=1)
+                pieces.append([row[:, : last - first].copy() for row in rows])
+                report(last / total, "warming up" if last < self.warmup else "sampling")
+            free, diverged, acceptance = (
+                np.concatenate(rows, axis=1)[:, self.warmup :] for rows in zip(*pieces, strict=True)
+            )
+            draws = density.values(free.reshape(-1, free.shape[-1]), problem._data)
         numbers = [
-            comparable(site.kind, draws[site.name]).reshape(*diverged.shape, -1) for site in problem._latents
+            _smooth(site.kind, draws[site.name]).reshape(*diverged.shape, -1) for site in problem._latents
         ]
         diagnostics = _chain_diagnostics(np.concatenate(numbers, axis=-1), free, diverged, acceptance)
         return Posterior._of(problem, draws, None, diagnostics)
+
+    def _programs(self, density: SmoothDensity, start: np.ndarray, data: Data) -> tuple[Any, ChunkedMap]:
+        """The form of a chain's state, and a program that carries chains on. At draw 0 it starts them."""
+
+        def begin(key: Array, start: Array, data: Data) -> tuple[Any, Any]:
+            kernel = numpyro.infer.NUTS(
+                potential_fn=lambda free: -density.log_joint(free, data),
+                dense_mass=len(start) <= MAX_DENSE,
+                max_tree_depth=self.max_tree_depth,
+            )
+            return kernel, kernel.init(key, self.warmup, start, (), {})
+
+        def segment(state: Any, shared: tuple[Array, Data]) -> Any:
+            count, data = shared
+            kernel, fresh = begin(state.rng_key, state.z, data)
+
+            def record(state: Any) -> list[Array]:
+                return [state.z, state.diverging, state.accept_prob]
+
+            def step(index: Array, so_far: Any) -> Any:
+                state = kernel.sample(so_far[0], (), {})
+                return state, jax.tree.map(
+                    lambda rows, row: rows.at[index].set(row), so_far[1], record(state)
+                )
+
+            state = jax.tree.map(partial(jnp.where, state.i == 0), fresh, state)
+            rows = [jnp.zeros((MAX_SEGMENT, *row.shape), row.dtype) for row in record(state)]
+            return jax.lax.fori_loop(0, count, step, (state, rows))
+
+        key = jax.random.key_data(jax.random.key(0))  # raw, since a state passes through NumPy
+        return jax.eval_shape(lambda *args: begin(*args)[1], key, start, data), ChunkedMap(segment)
 
 
 @dataclass(frozen=True)
@@ -106,15 +140,22 @@ class SVI:
         checks.positive("learning_rate", self.learning_rate)
 
     def __call__(self, problem: Problem, key: Array) -> Posterior:
-        density = SmoothDensity.of(problem, "SVI")
-        start_key, key = jax.random.split(key)
-        (start,) = density.starts(problem._data, start_key, 1)
-        fit = problem._structure.program(
-            self, problem.steps, build=lambda: jax.jit(partial(self._fit, density))
-        )
-        with original_errors():
-            free, log_guide = jax.device_get(fit(key, start, problem._data))
-        log_weights = or_impossible(density.scores(free, problem._data)[0] - log_guide)
+        with bar("SVI") as report, original_errors():
+            density = SmoothDensity.of(problem, "SVI")
+            start_key, fit_key, draw_key = jax.random.split(key, 3)
+            (start,) = density.starts(problem._data, start_key, 1)
+            fit = problem._structure.program(
+                self, problem.steps, build=lambda: jax.jit(partial(self._fit, density))
+            )
+            shear = np.zeros((len(start),) * 2 if len(start) <= MAX_DENSE else 0, start.dtype)
+            state = jax.device_get(self._optimizer.init((start, np.full_like(start, -3), shear)))
+            for first, last in _segments(self.steps, self.steps):
+                state = jax.device_get(fit(state, first, last, fit_key, problem._data))
+                report(last / self.steps, "fitting")
+            free, log_guide = jax.device_get(
+                _guide_draws(self._optimizer.get_params(state), draw_key, self.samples)
+            )
+            log_weights = or_impossible(density.scores(free, problem._data)[0] - log_guide)
         effective = effective_size(log_weights)
         warnings = []
         if not effective >= 0.05 * self.samples:
@@ -131,44 +172,50 @@ class SVI:
         log_evidence = log_mean(log_weights)
         return Posterior._of(problem, density.values(free, problem._data), log_evidence, diagnostics)
 
-    def _fit(self, density: SmoothDensity, key: Array, start: Array, data: Data) -> tuple[Array, Array]:
-        size = len(start)
-
-        def normal(loc: Any, log_scale: Any, shear: Any) -> dist.Distribution:
-            if size > MAX_DENSE:
-                return dist.Normal(loc, jnp.exp(log_scale)).to_event(1)
-            return dist.MultivariateNormal(
-                loc, scale_tril=jnp.exp(log_scale)[:, None] * (jnp.eye(size) + jnp.tril(shear, -1))
-            )
-
-        def guide() -> None:
-            first = {
-                "loc": start,
-                "log_scale": jnp.full(size, -3.0),
-                "shear": jnp.zeros((size, size) if size <= MAX_DENSE else 0),
-            }
-            numpyro.sample(
-                "free", normal(**{name: numpyro.param(name, value) for name, value in first.items()})
-            )
-
-        def model() -> None:
-            free: Any = numpyro.sample("free", dist.ImproperUniform(dist.constraints.real, (), (size,)))
-            numpyro.factor("density", density.log_joint(free, data))
-
+    @property
+    def _optimizer(self) -> Any:
         def step_size(step: Array) -> Array:
             return self.learning_rate * (0.501 + 0.499 * jnp.cos(jnp.pi * step / self.steps))
 
         # A short memory, since gradients shrink by orders of magnitude on the way to a sharp peak.
-        svi = numpyro.infer.SVI(
-            model, guide, numpyro.optim.Adam(step_size, b2=0.95), numpyro.infer.Trace_ELBO(8)
-        )
-        fit_key, draw_key = jax.random.split(key)
-        state, _ = jax.lax.scan(
-            lambda state, _: svi.stable_update(state), svi.init(fit_key), length=self.steps
-        )
-        fitted = normal(**svi.get_params(state))
-        free = jax.vmap(fitted.sample)(jax.random.split(draw_key, self.samples))
-        return jnp.asarray(free), jnp.asarray(jax.vmap(fitted.log_prob)(free))
+        return numpyro.optim.Adam(step_size, b2=0.95)
+
+    def _fit(self, density: SmoothDensity, state: Any, first: int, last: int, key: Array, data: Data) -> Any:
+        def update(step: Array, state: Any) -> Any:
+            def negative_elbo(guide: Any) -> tuple[Array, None]:
+                free, log_guide = _guide_draws(guide, jax.random.fold_in(key, step), ELBO_DRAWS)
+                return jnp.mean(log_guide - jax.vmap(density.log_joint, (0, None))(free, data)), None
+
+            return self._optimizer.eval_and_stable_update(negative_elbo, state)[1]
+
+        return jax.lax.fori_loop(first, last, update, state)
+
+
+@partial(jax.jit, static_argnums=2)
+def _guide_draws(guide: tuple[Array, Array, Array], key: Array, count: int) -> tuple[Array, Array]:
+    """Draws from a normal distribution, and their log density. With no shear, its coordinates are independent."""
+    loc, log_scale, shear = guide
+    noise = jax.random.normal(key, (count, len(loc)))
+    sheared = noise + noise @ jnp.tril(shear, -1).T if shear.size else noise
+    log_density = jax.scipy.stats.norm.logpdf(noise).sum(axis=1) - log_scale.sum()
+    return loc[None] + jnp.exp(log_scale)[None] * sheared, log_density
+
+
+def _segments(total: int, longest: int) -> Iterator[tuple[int, int]]:
+    """Ranges that cover `total`, each sized by how long the caller took over the last."""
+    first, count = 0, 1
+    while first < total:
+        started, last = time.perf_counter(), min(first + count, total)
+        yield first, last
+        suited = count * SEGMENT_SECONDS / max(time.perf_counter() - started, 1e-6)
+        first, count = last, max(1, int(min(suited, 4 * count, longest)))
+
+
+def _smooth(kind: str, draws: np.ndarray) -> np.ndarray:
+    """Numbers that do not jump as a chain moves."""
+    return (
+        np.stack([np.cos(draws), np.sin(draws)], axis=-1) if kind == "circular" else comparable(kind, draws)
+    )
 
 
 def _chain_diagnostics(

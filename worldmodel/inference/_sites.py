@@ -13,6 +13,7 @@ from numpyro.distributions import biject_to, constraints
 from numpyro.distributions.transforms import IdentityTransform, Transform
 
 from .._distributions.pose_support import Poses
+from ._directions import ToAngle, ToSphere
 
 # A deterministic site, or an unobserved one in a rollout, with more numbers than this is not stored, and is left out
 # of the posterior. It is an image, as a rule. If it is random, it is drawn again from a key whenever it is needed.
@@ -31,6 +32,11 @@ CURVED = (
     "corr_matrix",
     "lower_cholesky",
     "positive_definite",
+    "positive_semidefinite",
+    "scaled_unit_lower_cholesky",
+    "softplus_lower_cholesky",
+    "l1_ball",
+    "sphere",
 )
 
 
@@ -40,7 +46,8 @@ class Site:
 
     Attributes:
         shape: For one step, if it is in a rollout.
-        kind: "real", "bounded", "pose", "discrete", one of `CURVED`, "other", or "derived" if it is deterministic.
+        kind: "real", "bounded", "circular", "pose", "discrete", one of `CURVED`, "zero_sum" followed by the
+            number of axes, "other", or "derived" if it is deterministic.
         bounds: The least and greatest value of a discrete site, where they are fixed.
     """
 
@@ -66,7 +73,9 @@ class Site:
 
     @property
     def transform(self) -> Transform:
-        return biject_to(getattr(constraints, self.kind)) if self.kind in CURVED else IdentityTransform()
+        if self.kind.startswith("zero_sum"):
+            return transform_to(constraints.zero_sum(int(self.kind.removeprefix("zero_sum"))))
+        return transform_to(getattr(constraints, self.kind)) if self.kind in CURVED else IdentityTransform()
 
     @property
     def coordinate_shape(self) -> tuple[int, ...]:
@@ -74,6 +83,15 @@ class Site:
 
     def over(self, rows: int) -> Self:
         return replace(self, shape=(rows, *self.shape))
+
+
+def transform_to(support: Any) -> Transform:
+    """From unconstrained numbers. Unlike NumPyro's own, it covers spheres, and has no seam on a circle."""
+    base = support
+    while isinstance(base, constraints.independent):
+        base = base.base_constraint
+    directions = {type(constraints.circular): ToAngle, type(constraints.sphere): ToSphere}
+    return directions[type(base)]() if type(base) in directions else biject_to(support)
 
 
 def comparable(kind: str, values: np.ndarray) -> np.ndarray:
@@ -91,7 +109,10 @@ class Layout:
         self.size = 0
         for site in self.sites:
             if site.kind == "other":
-                raise ValueError(f"the site {site.name!r} has a support that this method cannot move within")
+                raise ValueError(
+                    f"the site {site.name!r} has a support that this method cannot move within, such as "
+                    "counts with a fixed total. Observe it, or build it from simpler sites."
+                )
             count = math.prod(site.coordinate_shape)
             self.indices[site.name] = self.size + np.arange(count).reshape(site.coordinate_shape)
             self.size += count
@@ -132,10 +153,12 @@ class Layout:
 def _kind(support: Any) -> str:
     if isinstance(support, Poses):
         return "pose"
-    for name in ("real", *CURVED):
-        if support is getattr(constraints, name):
+    for name in ("real", "circular", *CURVED):
+        if type(support) is type(getattr(constraints, name)):
             return name
-    if support.event_dim:
+    if isinstance(support, constraints.zero_sum):
+        return f"zero_sum{support.event_dim}"
+    if support is None or support is constraints.complex or support.event_dim:
         return "other"
     return "discrete" if support.is_discrete else "bounded"
 
@@ -144,6 +167,10 @@ def _bounds(support: Any) -> tuple[int, int] | None:
     if support is constraints.boolean:
         return 0, 1
     ends: list[Any] = [getattr(support, name, None) for name in ("lower_bound", "upper_bound")]
-    if not support.is_discrete or any(end is None or isinstance(end, jax.core.Tracer) for end in ends):
+    if (
+        support is None
+        or not support.is_discrete
+        or any(end is None or isinstance(end, jax.core.Tracer) for end in ends)
+    ):
         return None
     return int(np.min(ends[0])), int(np.max(ends[1]))

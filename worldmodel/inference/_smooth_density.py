@@ -1,18 +1,17 @@
 """A problem's density as a differentiable function of one unconstrained vector, and where to start on it."""
 
 from functools import partial
-from typing import Any
 
 import jax
 import numpy as np
-import numpyro.distributions as dist
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array
 
 from ..batching._chunks import ChunkedMap
 from ._conditioning import Data, Structure
+from ._probes import keyed
 from ._problem import Problem
-from ._scoring import Scorer
+from ._scoring import PRNG_KEY, Scorer
 from ._sites import Site
 
 TRIES = 32  # draws from the prior, for each start
@@ -24,9 +23,9 @@ class SmoothDensity:
         like = jax.eval_shape(self._draw, jax.random.key(0), data)
         self._unflatten = ravel_pytree(jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), like))[1]
         self._draws = ChunkedMap(lambda key, data: ravel_pytree(self._draw(key, data))[0])
-        self._runs = ChunkedMap(self._run)
-        self._slope = jax.jit(jax.grad(lambda free, data: self._run(free, data)[1]))
-        self.log_joint = jax.jit(lambda free, data: self._run(free, data)[0])
+        self._runs = ChunkedMap(lambda sample, data: self._run(*sample, data))
+        self._slope = jax.jit(jax.grad(lambda free, data: self._run(free, 0, data)[1]))
+        self.log_joint = jax.jit(lambda free, data: self._run(free, 0, data)[0])
 
     @staticmethod
     def of(problem: Problem, method: str) -> "SmoothDensity":
@@ -36,10 +35,6 @@ class SmoothDensity:
         for site in problem._latents:
             if site.kind == "discrete":
                 raise ValueError(f"{method} needs gradients, and the site {site.name!r} is discrete: use SMC")
-            if structure.whole and site.name in structure.model.looped:
-                raise ValueError(
-                    f"{method} cannot infer {site.name!r} when something after its rollout is observed: use SMC"
-                )
         density: SmoothDensity = structure.program(
             "density", problem.steps, build=lambda: SmoothDensity(structure, problem.steps, problem._data)
         )
@@ -62,10 +57,11 @@ class SmoothDensity:
             ) from error
         free = self._draws(keys, data)
         log_joint, likelihood = self.scores(free, data)
+        if not np.array_equal(log_joint, self.scores(free, data, first_seed=len(free))[0], equal_nan=True):
+            self._refuse_noise(data)
         if not np.isfinite(log_joint).any():
             raise ValueError(
-                "the density is not finite at any draw from the prior. Either the observations are impossible, or the "
-                "episode goes on to use an image or a gap that was not observed, which only SMC can fill in."
+                "the density is not finite at any draw from the prior: the observations are impossible, or give NaN"
             )
         order = np.argsort(np.nan_to_num(-log_joint, nan=np.inf).reshape(count, TRIES), axis=1)
         best = order[:, 0] + TRIES * np.arange(count)
@@ -77,16 +73,37 @@ class SmoothDensity:
             )
         return free[best]
 
-    def scores(self, free: np.ndarray, data: Data) -> tuple[np.ndarray, np.ndarray]:
-        return self._runs(free, data, chunk=TRIES)[:2]
+    def scores(self, free: np.ndarray, data: Data, first_seed: int = 0) -> tuple[np.ndarray, np.ndarray]:
+        seeds = first_seed + np.arange(len(free), dtype=np.int32)
+        return self._runs((free, seeds), data, chunk=TRIES)[:2]
 
     def values(self, free: np.ndarray, data: Data) -> dict[str, np.ndarray]:
-        return self._runs(free, data, chunk=TRIES)[2]
+        return self._runs((free, np.arange(len(free), dtype=np.int32)), data, chunk=TRIES)[2]
 
-    def _run(self, free: Array, data: Data) -> tuple[Array, Array, dict[str, Array]]:
-        """The log joint density, the log likelihood, and the latents' values."""
+    def _refuse_noise(self, data: Data) -> None:
+        structure, observed = self._structure, data.static | data.series
+        names = [name for name in structure.model.sites if name not in structure.blank(0)]
+        causes = {
+            name: f"a gap that was not observed in {name!r}"
+            if name in observed
+            else f"{name!r}, which is not observed and is too large to infer"
+            for name in names
+        }
+        causes[PRNG_KEY] = (
+            f"noise that is not a site: from {PRNG_KEY}, a param's random initialiser, a blocked site, or the rows "
+            "past those that a handler gives"
+        )
+        if found := keyed(structure, data, self._rows, list(causes)):
+            raise ValueError(
+                f"the density depends on {', and on '.join(causes[name] for name in found)}. "
+                "NUTS and SVI cannot integrate that out: use SMC."
+            )
+
+    def _run(self, free: Array, seed: Array | int, data: Data) -> tuple[Array, Array, dict[str, Array]]:
+        """The log joint density, the log likelihood, and the latents' values. Only these last may use the seed."""
+        key = jax.random.key(seed)
         latents = self._unflatten(free)
-        scorer, rollout = self._structure.start(data, latents, None, unconstrained=True)
+        scorer, rollout = self._structure.start(data, latents, key, unconstrained=True)
         outside, inside = self._structure.derived
 
         def results(scorer: Scorer, derived: list[Site]) -> tuple[Array, Array, dict[str, Array]]:
@@ -99,16 +116,10 @@ class SmoothDensity:
         prior, likelihood, values = results(scorer, outside)
         if rollout is not None and self._rows:
             _, (priors, likelihoods, rows) = self._structure.steps(
-                rollout, data, self._rows, latents, None, partial(results, derived=inside), unconstrained=True
+                rollout, data, self._rows, latents, key, partial(results, derived=inside), unconstrained=True
             )
             prior, likelihood, values = prior + priors.sum(), likelihood + likelihoods.sum(), values | rows
         return prior + likelihood, likelihood, values
 
     def _draw(self, key: Array, data: Data) -> dict[str, Array]:
-        def unconstrained(scorer: Scorer) -> dict[str, Any]:
-            return {
-                name: dist.biject_to(scorer.supports[name]).inv(value)
-                for name, value in scorer.values.items()
-            }
-
-        return self._structure.draw(data, self._rows, key, unconstrained)
+        return self._structure.draw(data, self._rows, key, lambda scorer: scorer.free, unconstrained=True)

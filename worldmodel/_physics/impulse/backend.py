@@ -42,8 +42,11 @@ class Impulse:
         """No contact has pushed yet."""
         return self._stepper.no_impulses()
 
-    def step(self, scene: Scene, force: Float[Array, "bodies 3"], /) -> Scene:
-        """Advance by `dt`. The force is in the world frame, and acts on the centres of mass."""
+    def step(self, scene: Scene, force: Float[Array, "bodies 3"], /, dt: Array | None = None) -> Scene:
+        """Advance by `dt`, which is above 0 and at most the world's own.
+
+        The force is in the world frame, and acts on the centres of mass.
+        """
         moves = scene.present & self._free
         acceleration = self._gravity + force.T / jnp.where(moves, scene.mass, 1.0)[None]
         masses = Masses(scene.mass, scene.inertia.T, acceleration, moves)
@@ -63,7 +66,7 @@ class Impulse:
         if self._off_center:
             motion = shifted(motion, centers)
         motion, impulses, touched = self._stepper(
-            Problem(motion, masses, geometry, material, material, impulses)
+            Problem(motion, masses, geometry, material, material, impulses, dt)
         )
         if self._off_center:
             motion = shifted(motion, pose.inverse(centers))
