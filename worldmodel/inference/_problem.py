@@ -7,11 +7,11 @@ from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
-from jax.interpreters.partial_eval import dce_jaxpr
 from jax.typing import ArrayLike
 from jaxtyping import Array
 
 from ._conditioning import Data, Structure, condition
+from ._probes import keys_used
 from ._sites import Site
 
 
@@ -42,7 +42,7 @@ class Problem:
 
     def sample_prior(self, key: Array) -> dict[str, Array]:
         """One draw of the latents, each given the latents and observed values before it."""
-        return self._structure.draw(self._data, self.steps, key, attrgetter("values"))
+        return self._structure.draw(self._jax_data, self.steps, key, attrgetter("values"))
 
     def log_prior(self, latents: Mapping[str, ArrayLike], *, key: Array | None = None) -> Array:
         """The log density of `sample_prior`. It is -inf outside the support."""
@@ -64,29 +64,33 @@ class Problem:
         return self._score("likelihood", latents, steps, key)
 
     def _score(self, term: str, latents: Mapping[str, ArrayLike], steps: Any, key: Array | None) -> Array:
-        structure, values = self._structure, self._checked(latents)
-        rows = steps if isinstance(steps, int) else self.steps
-
-        def score(key: Array) -> Array:
-            scorer, rollout = structure.start(self._data, values, key)
-            total: Array = getattr(scorer, term)
-            if rollout is not None and rows:
-                per_step = {site.name: values[site.name] for site in structure.per_step}
-                per_step, series = jax.tree.map(lambda leaf: leaf[:rows], (per_step, self._data.series))
-                data = self._data._replace(series=series)
-                _, terms = structure.steps(rollout, data, rows, values | per_step, key, attrgetter(term))
-                total += jnp.where(jnp.arange(rows) < steps, terms, 0).sum()
-            return jnp.where(jnp.isnan(total), -jnp.inf, total)
-
-        def needs_key() -> bool:
-            return any(dce_jaxpr(jax.make_jaxpr(score)(jax.random.key(0)).jaxpr, [True])[1])
-
-        if key is None and structure.program(term, rows, jax.tree.structure(self._data), build=needs_key):
+        values, rows = self._checked(latents), steps if isinstance(steps, int) else self.steps
+        if key is None and self._needs_key(term, rows):
             raise ValueError(
                 f"log_{term} depends on randomness that is not among the latents: a gap in an observation, an image "
                 "that is not observed, or numpyro.prng_key(). Give it key=, the one that sample_prior was given."
             )
-        return score(jax.random.key(0) if key is None else key)
+        terms = self._terms(term, values, rows, jax.random.key(0) if key is None else key)
+        total = jnp.where(jnp.arange(rows + 1) <= steps, terms, 0).sum()
+        return jnp.where(jnp.isnan(total), -jnp.inf, total)
+
+    def _terms(self, term: str, values: dict[str, Array], rows: int, key: Array) -> Array:
+        """The scorer's `term` before the rollout, and then in each of its first steps."""
+        structure, data, keep = self._structure, self._jax_data, attrgetter(term)
+        scorer, rollout = structure.start(data, values, key)
+        if rollout is None or not rows:
+            return jnp.atleast_1d(keep(scorer))
+        per_step = {site.name: values[site.name] for site in structure.per_step}
+        per_step, series = jax.tree.map(lambda leaf: leaf[:rows], (per_step, data.series))
+        _, terms = structure.steps(rollout, data._replace(series=series), rows, per_step, key, keep)
+        return jnp.append(keep(scorer), terms)
+
+    def _needs_key(self, term: str, rows: int) -> bool:
+        def terms(keys: dict[str, Array], problem: Self) -> Array:
+            return problem._terms(term, problem._structure.blank(rows), rows, keys["key"])
+
+        name = "needs_key", term, rows, jax.tree.structure(self._data)
+        return bool(self._structure.program(*name, build=lambda: keys_used(terms, ["key"], self)))
 
     def _checked(self, latents: Mapping[str, ArrayLike]) -> dict[str, Array]:
         """The latents alone, so that a posterior's draws can be scored with their deterministic sites."""
@@ -100,6 +104,12 @@ class Problem:
                     f"{site.name!r} has shape {shape}, but one draw has shape {site.shape}. For many, use jax.vmap."
                 )
         return {site.name: jnp.asarray(latents[site.name], site.dtype) for site in self._latents}
+
+    @property
+    def _jax_data(self) -> Data:
+        """Outside `jit`, an episode could not index a NumPy argument with a step's `t`."""
+        data: Data = jax.tree.map(jnp.asarray, self._data)
+        return data
 
     @property
     def _latents(self) -> list[Site]:

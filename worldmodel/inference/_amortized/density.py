@@ -1,7 +1,8 @@
 """The network's density in the units of the latents and the observations."""
 
+from collections.abc import Iterable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,12 +14,21 @@ from . import layers, warps
 from .layers import Conditioner, Encoder, Factors, image_axes
 
 
+class Encoded(NamedTuple):
+    """The network's encoding of an observation, and the regression's guess of the coordinates and the angles."""
+
+    encoding: Any
+    guess: Array
+    angles: Array
+
+
 class Density:
     """The density of a layout's coordinates given observations, as plain functions of the scaling and weights.
 
     The network models only what is left after a linear regression on the observations that are not images, in units
-    of its deviation. A posterior that is nearly normal then needs almost no training. Heavy-tailed numbers and
-    angles are warped first, and masked entries are set to 0.
+    of its deviation. A posterior that is nearly normal then needs almost no training. Heavy-tailed numbers are
+    warped first, and masked entries are set to 0. An angle is measured from a regression's guess of its direction,
+    which puts the seam where the posterior is likely to be least.
     """
 
     def __init__(self, layout: Layout) -> None:
@@ -27,18 +37,19 @@ class Density:
         self._angles = np.array([i for _, at in layout.of_kind("circular") for i in at.flat], int)
 
     def fit_scaling(
-        self, observed: dict[str, np.ndarray], values: np.ndarray, masks: dict[str, np.ndarray]
+        self,
+        observed: dict[str, np.ndarray],
+        values: np.ndarray,
+        masks: dict[str, np.ndarray],
+        circular: Iterable[str],
     ) -> dict[str, Any]:
-        layout, real = self._layout, self._factors.real
-        scaling: dict[str, Any] = {"masks": masks, "warps": {}}
-        heavy = warps.is_heavy(values) & np.isin(np.arange(layout.size), np.setdiff1d(real, self._angles))
-        if heavy.any():
-            scaling["latent_warp"] = warps.fit(values, heavy)
-        vectors = np.asarray(jax.jit(jax.vmap(lambda vector: self._warped(scaling, vector)[0]))(values))
-        observed = dict(observed)
+        """`masks` and `circular` are of the observed sites."""
+        layout, real, observed = self._layout, self._factors.real, dict(observed)
+        scaling: dict[str, Any] = {"masks": masks, "warps": {}, "circular": dict.fromkeys(circular, True)}
         for name, value in observed.items():
-            if warp := _fit_warp(value):
+            if name not in scaling["circular"] and (warp := _fit_warp(value)):
                 scaling["warps"][name] = warp
+            if name in scaling["circular"] | scaling["warps"]:
                 observed[name] = np.asarray(jax.jit(jax.vmap(partial(_prepared, scaling, name)))(value))
         mean = {name: value.mean(axis=0, dtype=np.float32) for name, value in observed.items()}
         sd = {}
@@ -52,7 +63,7 @@ class Density:
             )
         features = np.column_stack(
             [
-                np.ones(len(vectors)),
+                np.ones(len(values)),
                 *(
                     ((value - mean[name]) / sd[name]).reshape(len(value), -1)
                     for name, value in _plain(observed, 1)
@@ -61,6 +72,18 @@ class Density:
         )
         slopes = np.zeros((features.shape[1], layout.size))
         used = features.shape[1] if 20 * features.shape[1] <= len(features) else 1
+
+        heavy = warps.is_heavy(values) & np.isin(np.arange(layout.size), np.setdiff1d(real, self._angles))
+        if heavy.any():
+            scaling["latent_warp"] = warps.fit(values, heavy)
+        directions = np.zeros((features.shape[1], len(self._angles)), complex)
+        if len(self._angles):
+            targets = np.exp(1j * values[:, self._angles])
+            directions[:used] = np.linalg.lstsq(features[:, :used], targets, rcond=1e-4)[0]
+            scaling["directions"] = np.stack([directions.imag, directions.real])
+        warped = jax.jit(jax.vmap(partial(self._warped, scaling)))
+        vectors = np.asarray(warped(np.angle(features @ directions), values)[0])
+
         slopes[:used, real] = np.linalg.lstsq(features[:, :used], vectors[:, real], rcond=1e-4)[0]
         spread = np.ones(layout.size)
         spread[real] = (vectors - features @ slopes)[:, real].std(axis=0)
@@ -91,20 +114,19 @@ class Density:
         )
         return {"encoder": encoder, "conditioner": conditioner}
 
-    def encode(self, scaling: Any, weights: Any, observed: dict[str, Array]) -> tuple[Any, Array]:
-        """The network's encoding, and the regression's guess."""
+    def encode(self, scaling: Any, weights: Any, observed: dict[str, Array]) -> Encoded:
         scaled = {
             name: (_prepared(scaling, name, value) - scaling["mean"][name]) / scaling["sd"][name]
             for name, value in observed.items()
         }
         features = jnp.concatenate([jnp.ones(1), *(value.ravel() for _, value in _plain(scaled, 0))])
-        return Encoder().apply(weights["encoder"], scaled), jnp.matmul(
-            features, scaling["slopes"], precision="highest"
-        )
+        regress = partial(jnp.matmul, features, precision="highest")
+        angles = jnp.arctan2(*regress(scaling["directions"])) if len(self._angles) else jnp.zeros(0)
+        return Encoded(Encoder().apply(weights["encoder"], scaled), regress(scaling["slopes"]), angles)
 
-    def log_prob(self, scaling: Any, weights: Any, encoded: tuple[Any, Array], vector: Array) -> Array:
-        (encoding, guess), spread, factors = encoded, scaling["spread"], self._factors
-        vector, log_jacobian = self._warped(scaling, vector)
+    def log_prob(self, scaling: Any, weights: Any, encoded: Encoded, vector: Array) -> Array:
+        (encoding, guess, angles), spread, factors = encoded, scaling["spread"], self._factors
+        vector, log_jacobian = self._warped(scaling, angles, vector)
         varies, safe = spread > 0, jnp.where(spread > 0, spread, 1)
         latents = jnp.where(varies, (vector - guess) / safe, 0)
         outputs: Any = self._conditioner.apply(
@@ -119,8 +141,8 @@ class Density:
             + log_jacobian
         )
 
-    def draw(self, scaling: Any, weights: Any, encoded: tuple[Any, Array], key: Array) -> Array:
-        (encoding, guess), spread = encoded, scaling["spread"]
+    def draw(self, scaling: Any, weights: Any, encoded: Encoded, key: Array) -> Array:
+        (encoding, guess, angles), spread = encoded, scaling["spread"]
 
         def outputs_of(latents: Array, which: Array) -> Any:
             return self._conditioner.apply(
@@ -129,12 +151,12 @@ class Density:
 
         vector = guess + spread * layers.draw(self._factors, outputs_of, key, jnp.zeros(self._layout.size))
         vector = warps.inverse(scaling.get("latent_warp"), vector)
-        return vector.at[self._angles].set(warps.to_angle(vector[self._angles]))
+        return vector.at[self._angles].set(warps.to_angle(vector[self._angles], angles))
 
-    def _warped(self, scaling: Any, vector: Array) -> tuple[Array, Array]:
+    def _warped(self, scaling: Any, angles: Array, vector: Array) -> tuple[Array, Array]:
         """The coordinates that the network models, and the log Jacobian of the map to them."""
         vector, log_slopes = warps.forward(scaling.get("latent_warp"), vector)
-        free, angle_log_slopes = warps.from_angle(vector[self._angles])
+        free, angle_log_slopes = warps.from_angle(vector[self._angles], angles)
         return vector.at[self._angles].set(free), jnp.sum(log_slopes) + angle_log_slopes.sum()
 
 
@@ -153,6 +175,8 @@ def _fit_warp(samples: np.ndarray) -> warps.Warp | None:
 def _prepared(scaling: Any, name: str, value: Array) -> Array:
     if name in scaling["masks"]:
         value = jnp.where(scaling["masks"][name], value, 0)
+    if name in scaling["circular"]:
+        return jnp.stack([jnp.cos(value), jnp.sin(value)], axis=-1)
     return jnp.asarray(warps.forward(scaling["warps"].get(name), value)[0])
 
 

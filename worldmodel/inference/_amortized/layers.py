@@ -38,6 +38,8 @@ class Factors(NamedTuple):
 
     @classmethod
     def of(cls, layout: Layout) -> "Factors":
+        for site, _ in layout.of_kind("sphere"):
+            raise ValueError(f"{site.name!r} has a support, the sphere, that Amortized cannot learn: use SMC")
         choices = np.zeros(layout.size, int)
         for site, at in layout.of_kind("discrete"):
             if site.bounds is None or site.bounds[1] - site.bounds[0] >= OUTPUTS:

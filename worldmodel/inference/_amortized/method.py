@@ -36,8 +36,8 @@ class Amortized:
 
     The network is in the posterior's `network`, and answers any later observation of the same shape.
 
-    Masked entries of an observed site are ignored. It refuses what simulations cannot show: a `scale`, a subsampled
-    plate, a masked latent, and a mask that depends on other sites. `redundancy` has no effect, and it warns of that.
+    Masked entries of an observed site are ignored. It refuses what simulations cannot show: a `scale`, an improper
+    prior, and a mask that depends on other sites. `redundancy` has no effect, and it warns of that.
 
     Attributes:
         simulations: How many episodes to draw. A tenth are held out, to decide when to stop.
@@ -89,7 +89,8 @@ class Amortized:
             keys = jax.random.split(simulate_key, self.simulations)
             examples = _simulate(problem, layout, observed, masks, keys)
             report(0, "compiling")
-            scaling = density.fit_scaling(*examples, masks)
+            circular = [name for name in observed if problem._structure.model.sites[name].kind == "circular"]
+            scaling = density.fit_scaling(*examples, masks, circular)
             weights, training = _train(
                 density, jax.tree.map(jnp.asarray, scaling), examples, train_key, self.epochs, report
             )
@@ -165,7 +166,7 @@ def _train(
         rows = np.resize(held_out, (-(-len(held_out) // size), size))
         return float(np.concatenate([losses(weights, take(batch)) for batch in rows])[: len(held_out)].mean())
 
-    weights = jax.jit(density.init)(key, jax.tree.map(lambda leaf: leaf[0].astype(float), examples[0]))
+    weights = jax.jit(density.init)(key, scaling["mean"])
     best, best_loss = jax.tree.map(np.array, weights), validate(weights)
     state = weights, jax.tree.map(jnp.array, best), optimizer.init(weights)
     falls = stale = epoch = 0

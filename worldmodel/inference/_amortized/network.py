@@ -59,7 +59,7 @@ class PosteriorNetwork:
                 Site(s["name"], tuple(s["shape"]), s["dtype"], s["kind"], s["bounds"] and tuple(s["bounds"]))
                 for s in notes["sites"]
             ]
-            scaling = {"masks": {}, "warps": {}} | arrays["scaling"]  # format version 1 has neither
+            scaling = {"masks": {}, "warps": {}, "circular": {}} | arrays["scaling"]  # not in version 1
             return cls(sites, scaling, arrays["weights"], notes["training"])
 
     def __repr__(self) -> str:
@@ -76,9 +76,13 @@ class PosteriorNetwork:
                 raise ValueError(
                     f"the network was trained with another mask on {name!r}: train one for this mask"
                 )
-        # The prior's density can be found only from all of the latents.
-        complete = len(self._layout.sites) == len(problem._latents) and not problem._structure.hidden
-        sample = partial(self._sample, observed, problem if survey.dependent_support and complete else None)
+        # The prior's support can be found only from all that it depends on.
+        has_support = (
+            survey.dependent_support
+            and len(self._layout.sites) == len(problem._latents)
+            and not problem._needs_key("prior", problem.steps)
+        )
+        sample = partial(self._sample, observed, problem if has_support else None)
         draws, kept = sample(key, DRAWS)
         if not kept >= 0.5:
             warnings.append(
@@ -120,7 +124,7 @@ class PosteriorNetwork:
             batches.append(np.asarray(self._draw(self._scaling, self._weights, observed, key, len(batches))))
             inside.append(((batches[-1] >= low) & (batches[-1] <= high)).all(axis=1))
             if prior is not None:
-                inside[-1] &= _log_priors(prior, self._layout.batch_values(batches[-1]), key) > -np.inf
+                inside[-1] &= _log_priors(prior, self._layout.batch_values(batches[-1])) > -np.inf
         vectors, kept = np.concatenate(batches), np.concatenate(inside)
         chosen = vectors[np.argsort(~kept, kind="stable")[:n]].clip(low, high)
         return self._layout.batch_values(chosen), float(kept.mean())
@@ -133,7 +137,10 @@ class PosteriorNetwork:
         return jax.vmap(partial(self._density.draw, scaling, weights, encoded))(keys)
 
     def _checked(self, observed: Observations) -> dict[str, Any]:
-        trained = {name: mean.shape for name, mean in self._scaling["mean"].items()}
+        trained = {
+            name: mean.shape[:-1] if name in self._scaling["circular"] else mean.shape
+            for name, mean in self._scaling["mean"].items()
+        }
         if (given := {name: seen.value.shape for name, seen in observed.items()}) != trained:
             raise ValueError(f"the network was trained on observations shaped {trained}, not {given}")
         return without_gaps(observed)
@@ -146,11 +153,11 @@ class PosteriorNetwork:
                 )
 
 
-def _log_priors(problem: Problem, draws: dict[str, np.ndarray], key: Array) -> Any:
-    def score(latents: dict[str, Array], shared: tuple[Problem, Array]) -> Array:
-        return shared[0].log_prior(latents, key=shared[1])
+def _log_priors(problem: Problem, draws: dict[str, np.ndarray]) -> Any:
+    def build() -> ChunkedMap:
+        return ChunkedMap(lambda latents, problem: problem.log_prior(latents))
 
-    return problem._structure.program("log_priors", build=lambda: ChunkedMap(score))(draws, (problem, key))
+    return problem._structure.program("log_priors", build=build)(draws, problem)
 
 
 def without_gaps(observed: Observations) -> dict[str, Any]:

@@ -4,8 +4,8 @@ A network learns from samples, which ignore `mask`, `scale` and `redundancy`. A 
 honoured by hiding the masked entries from the network. Any other weight is refused.
 """
 
-from collections.abc import Iterator
-from functools import partial
+from collections import defaultdict
+from operator import itemgetter
 from typing import Any
 
 import jax
@@ -14,10 +14,13 @@ import numpy as np
 from jax.interpreters.partial_eval import dce_jaxpr
 from jaxtyping import Array
 from numpyro import handlers
-from numpyro.distributions import Distribution, MaskedDistribution
+from numpyro.distributions import ImproperUniform
 
+from ..._rows import Message, Path, Source
 from .._conditioning import Structure
+from .._densities import Factors
 from .._problem import Problem
+from .._scoring import draw
 
 PROBES = 8  # simulations in which masked entries are changed, to see whether anything reads them
 
@@ -62,14 +65,10 @@ class Survey:
                 weight = weight[: problem.steps]
             if (scaled := (weight != 0) & (weight != 1)).any():
                 raise ValueError(
-                    f"the density of {name!r} is scaled by {weight[scaled][0]:.3g}, by handlers.scale or a subsampled "
-                    "plate. Amortized learns from simulations, which ignore that: use SMC."
+                    f"the density of {name!r} is scaled by {weight[scaled][0]:.3g}, but Amortized learns from "
+                    "simulations, which ignore a scale: use SMC"
                 )
-            if not weight.all() and name not in observed:
-                raise ValueError(
-                    f"the latent {name!r} is masked, so Amortized cannot simulate it: give it a proper prior"
-                )
-            if not weight.all():
+            if name in observed and not weight.all():
                 masks[name] = weight == 1
         warnings = [
             f"The redundancy of {name!r} does not change simulations, so the network answers as if it were 1. "
@@ -81,79 +80,78 @@ class Survey:
 
     def check_unread(self, problem: Problem, name: str, mask: np.ndarray, key: Array) -> None:
         """A masked entry still passes its value on, and the network would not know that value."""
-        observed = problem._data.static | problem._data.series
+        rows = (slice(len(mask)),) if mask.ndim else ()
         in_steps = {} if self._structure.whole else self._structure.model.within
 
         def is_read(keys: Array, arrays: list[Any]) -> Array:
-            values, other = (
-                {site: msg["value"] for site, msg in self._trace(key, arrays, {}).items()} for key in keys
-            )
-            rows = (slice(len(observed[name].value)),) if mask.ndim else ()
-            mixed = (
-                jnp.asarray(values[name]).at[rows].set(jnp.where(mask, values[name][rows], other[name][rows]))
-            )
+            simulated = jax.vmap(lambda key: self._notes(key, arrays, {})["value"])(keys)
+            values, other = jax.tree.map(itemgetter(0), simulated), simulated[name][1]
+            mixed = values[name].at[rows].set(jnp.where(mask, values[name][rows], other[rows]))
 
             def densities(value: Array) -> Array:
-                terms = []
-                for site, msg in self._trace(keys[0], arrays, values | {name: value}).items():
-                    term = msg["fn"].log_prob(msg["value"])
-                    terms.append(jnp.ravel(term[: problem.steps] if site in in_steps else term))
-                return jnp.concatenate(terms)
+                terms = self._notes(keys[0], arrays, values | {name: value})["log_prob"].items()
+                return jnp.hstack([jnp.ravel(t[: problem.steps] if n in in_steps else t) for n, t in terms])
 
             before, after = jax.vmap(densities)(jnp.stack([values[name], mixed]))
             return ((before != after) & ~jnp.isnan(before)).any()
 
-        keys = jax.random.split(key, (PROBES, 2))
-        if jax.jit(lambda arrays: jax.lax.map(partial(is_read, arrays=arrays), keys))(
-            problem._data.arrays
+        if jax.jit(jax.vmap(is_read, (0, None)))(
+            jax.random.split(key, (PROBES, 2)), problem._data.arrays
         ).any():
             raise ValueError(
                 f"other sites depend on the masked entries of {name!r}, which Amortized cannot simulate: use SMC"
             )
 
-    def _trace(self, key: Array, arrays: list[Any], values: dict[str, Array]) -> dict[str, Any]:
-        """The sample sites that are part of the problem."""
-        model = self._structure.model
-        names = model.sites if self._structure.whole else model.before | model.within
-        with handlers.block(), handlers.trace() as trace, handlers.seed(rng_seed=key):
-            handlers.substitute(model.run, data=values)(arrays)
-        return {name: trace[name] for name in names}
+    def _notes(self, key: Array, arrays: list[Any], values: dict[str, Array]) -> dict[str, dict[str, Any]]:
+        """One simulation of the whole episode, by kind of note and then by site."""
+        with handlers.block(), handlers.seed(rng_seed=key), (notes := _Notes(self._structure, key, values)):
+            self._structure.model.run(arrays)
+        return notes.found
 
     def _probe(self, key: Array, arrays: list[Any]) -> dict[str, dict[str, Any]]:
-        found: dict[str, dict[str, Any]] = {"weight": {}, "support": {}, "redundancy": {}}
-        latents = {site.name: site for site in (*self._structure.static, *self._structure.per_step)}
-        for name, msg in self._trace(key, arrays, {}).items():
-            if (weight := _weight(msg["fn"], msg["scale"])) is not None:
-                found["weight"][name] = jnp.broadcast_to(weight, jnp.shape(msg["value"]))
-            *_, base = _nested(msg["fn"])
-            if hasattr(base, "redundancy"):
-                found["redundancy"][name] = base.redundancy
-            if name in latents and latents[name].kind in ("bounded", "pose"):
-                found["support"][name] = jax.tree.leaves(getattr(msg["fn"], "rows", msg["fn"]).support)
-        return found
+        found = self._notes(key, arrays, {})
+        return {kind: found[kind] for kind in ("weight", "support", "redundancy")}
 
 
-def _nested(fn: Any) -> Iterator[Distribution]:
-    while fn is not None:
-        yield fn
-        fn = getattr(fn, "base_dist", getattr(fn, "rows", None))
+class _Notes(Source):
+    """Draws each site that has no value in `values`, and notes what the survey needs of it."""
 
+    def __init__(self, structure: Structure, key: Array, values: dict[str, Array]) -> None:
+        super().__init__()
+        self._structure, self._key, self._values = structure, key, values
+        self._latents = {site.name: site for site in (*structure.static, *structure.per_step)}
+        model = structure.model
+        self._sites = model.sites if structure.whole else model.before | model.within
+        self.found: dict[str, dict[str, Any]] = defaultdict(dict)
 
-def _weight(fn: Any, scale: Any = None) -> Array | None:
-    """The product of the masks and scales on each entry of a value, or None if there are none."""
-    factors = [
-        jnp.asarray(factor, float).reshape(jnp.shape(factor) + (1,) * fn.event_dim)
-        for factor in (scale, fn._mask if isinstance(fn, MaskedDistribution) else None)
-        if factor is not None
-    ]
-    if hasattr(fn, "rows"):  # a rollout's site, with a distribution for each step
+    def fill(self, msg: Message, path: Path) -> None:
+        name, factors = msg["name"], Factors.of(msg)
+        if name in self._values:
+            msg["value"] = self._values[name][tuple(t for t, _ in path)]
+        elif msg["value"] is None:
+            msg["value"] = draw(msg, path, self._key)
+        if name not in self._sites:
+            return
+        base, power, value = factors.base, factors.power, msg["value"]
+        notes = msg["notes"] = {"value": value}
+        if self._values:
+            notes["log_prob"] = factors.log_prob(value)
+        if hasattr(base, "redundancy"):
+            notes["redundancy"] = base.redundancy
+        if name in self._latents:
+            if isinstance(base, ImproperUniform) or factors.is_switched_off or name in self._structure.flat:
+                raise ValueError(
+                    f"the latent {name!r} is masked or improper, so Amortized cannot simulate it: give it a proper prior"
+                )
+            if self._latents[name].kind in ("bounded", "pose"):
+                notes["support"] = jax.tree.leaves(base.support)
+            # Any other mask on a latent marks padding, which keeps its distribution.
+            power = None if power is None or msg["scale"] is None else jnp.where(power > 0, power, 1)
+        if power is not None:
+            notes["weight"] = jnp.broadcast_to(
+                power.reshape(power.shape + (1,) * base.event_dim), value.shape
+            )
 
-        def row_weight(row: Distribution, scale: Any) -> Array | None:
-            weight = _weight(row, scale)
-            return None if weight is None else jnp.broadcast_to(weight, fn.shape()[1:])
-
-        inner = jax.vmap(row_weight, axis_size=fn.shape()[0])(fn.rows, fn.weights)
-    else:
-        inner = _weight(fn.base_dist) if hasattr(fn, "base_dist") else None
-    factors += [] if inner is None else [inner]
-    return jnp.prod(jnp.stack(jnp.broadcast_arrays(*factors)), axis=0) if factors else None
+    def postprocess_message(self, msg: Message) -> None:
+        for kind, note in (msg.get("notes") or {}).items():
+            self.found[kind][msg["name"]] = note

@@ -17,6 +17,7 @@ from jaxtyping import Array
 Warp = dict[str, Any]
 
 MAX_SAMPLES = 10_000
+ALMOST_ONE = 1 - 1e-6
 
 
 def is_heavy(samples: np.ndarray) -> np.ndarray:
@@ -60,12 +61,15 @@ def inverse(warp: Warp | None, value: Array) -> Array:
     return jnp.where(warp["width"] > 0, warp["center"] + warp["width"] * jnp.sinh(value), value)
 
 
-def from_angle(angle: Array) -> tuple[Array, Array]:
-    """A number that is standard normal if the angle is uniform, and the log of its derivative."""
-    share = jnp.arctan2(jnp.sin(angle), jnp.cos(angle)) / math.pi
-    value = math.sqrt(2) * erfinv(share.clip(-1 + 1e-6, 1 - 1e-6))
+def from_angle(angle: Array, center: Array) -> tuple[Array, Array]:
+    """A number that is 0 at the center and standard normal if the angle is uniform, and the log of its derivative."""
+    value = math.sqrt(2) * erfinv((_wrapped(angle - center) / math.pi).clip(-ALMOST_ONE, ALMOST_ONE))
     return value, -norm.logpdf(value) - math.log(2 * math.pi)
 
 
-def to_angle(value: Array) -> Array:
-    return math.pi * erf(value / math.sqrt(2)).clip(-1 + 1e-6, 1 - 1e-6)
+def to_angle(value: Array, center: Array) -> Array:
+    return _wrapped(center + math.pi * erf(value / math.sqrt(2)))
+
+
+def _wrapped(angle: Array) -> Array:
+    return (angle + math.pi) % (2 * math.pi) - math.pi
