@@ -64,6 +64,8 @@ class Looped(NamedTuple):
 def loop(step: Step, carry: Any, steps: int, *, reverse: bool = False) -> Looped:
     """Run `carry, output = step(carry, t)` for `t` from 0 to `steps - 1`."""
     around = list(_PYRO_STACK)
+    if any(isinstance(handler, handlers.collapse) for handler in around):
+        raise ValueError("a rollout cannot run inside collapse: put collapse inside the step")
     key = numpyro.prng_key() if around else None
     messages: dict[str, Message] = {}
 

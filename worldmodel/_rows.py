@@ -68,7 +68,7 @@ class Row(Messenger):
     def process_message(self, msg: Message) -> None:
         if msg["type"] not in ("sample", "param", "plate", "mutable") or msg.get("_control_flow_done"):
             return
-        own = {part: msg[part] for part in ("name", "infer") if part in msg}
+        own: Message = {part: msg[part] for part in ("name", "infer") if part in msg}
         source, given, weights = None, None, []
         for handler, path in self._outwards(()):
             if isinstance(handler, Source):
@@ -90,7 +90,7 @@ class Row(Messenger):
             for handler, path in weights:
                 _weigh(handler, msg, path)
             if given is not None:
-                msg["value"], reached = _row(msg, msg["value"], given, drawn=None)
+                msg["value"], reached = _row(msg, msg["value"], given)
                 msg["fn"] = msg["fn"] if reached is True else msg["fn"].mask(reached)
             if source is not None:
                 source[0].fill(msg, source[1])
@@ -99,7 +99,8 @@ class Row(Messenger):
     def postprocess_message(self, msg: Message) -> None:
         # As with `do` outside a loop, the site keeps its own draw and the program sees the intervention.
         if "intervention" in msg:
-            msg["value"], _ = _row(msg, *msg.pop("intervention"), drawn=msg["value"])
+            values, path = msg.pop("intervention")
+            msg["value"], _ = _row(msg, values, path, drawn=msg["value"])
         if msg["type"] == "subsample" or (msg["type"] == "param" and not msg.get("stop")):
             for handler, _ in self._outwards(()):
                 if isinstance(handler, handlers.block) and handler.hide_fn(msg):
@@ -146,7 +147,7 @@ def _weigh(handler: handlers.mask | handlers.scale, msg: Message, path: Path) ->
         )
 
 
-def _row(msg: Message, values: Any, path: Path, drawn: Array | None) -> tuple[Array, Array | bool]:
+def _row(msg: Message, values: Any, path: Path, drawn: Array | None = None) -> tuple[Array, Array | bool]:
     """This step's value from one for all steps or from a series, and whether the series reaches it."""
     values, sample_shape = jnp.asarray(values), msg["kwargs"]["sample_shape"]
     shape = msg["fn"].shape(sample_shape)

@@ -1,6 +1,7 @@
 """The log density of one site, under masks, scales and gaps."""
 
 import math
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import jax
@@ -96,12 +97,14 @@ class Factors(NamedTuple):
 
 def supported_log_prob(fn: Distribution, value: Array) -> Array:
     """`fn.log_prob`, which is minus infinity outside the support even with NumPyro's validation off."""
+    value = jnp.asarray(value)
     log_prob = jnp.asarray(fn.log_prob(value))
     if fn.support is None or constraints.is_dependent(fn.support) or _skips_nan(fn) or 0 in fn.event_shape:
         return log_prob
-    inside = jnp.asarray(fn.support(jnp.asarray(value)))
+    inside = jnp.asarray(fn.support(value))
     inside = inside.all(axis=tuple(range(fn.support.event_dim - fn.event_dim, 0)))
-    return jnp.where(*jnp.broadcast_arrays(inside, log_prob), -jnp.inf)
+    inside, log_prob = jnp.broadcast_arrays(inside, log_prob)
+    return jnp.where(inside, log_prob, -jnp.inf)
 
 
 def _marginal(base: Distribution, value: Array, seen: Array) -> Array:
@@ -122,7 +125,8 @@ def _marginal(base: Distribution, value: Array, seen: Array) -> Array:
     if 0 in base.event_shape:  # a factor, whose mask shows only in its power
         return jnp.broadcast_to(base.log_prob(value), whole.shape)
     if base.support is not None:
-        value = jnp.where(_spread(whole, value.shape), value, base.support.feasible_like(value))
+        with suppress(NotImplementedError):  # a value inside the support keeps NaN out of the gradient
+            value = jnp.where(_spread(whole, value.shape), value, base.support.feasible_like(value))
     return jnp.where(whole, supported_log_prob(base, value), 0)
 
 

@@ -31,6 +31,7 @@ from ._weights import effective_size, log_mean, or_impossible
 
 MAX_DENSE = 50  # coordinates, above which their correlations are not modelled
 ELBO_DRAWS = 8
+MAX_IMPOSSIBLE = 0.05  # the share of SVI's draws that may have no density
 
 # Work is done in segments of about this many seconds, between which the bar moves and Ctrl-C acts.
 SEGMENT_SECONDS = 0.3
@@ -156,6 +157,12 @@ class SVI:
                 _guide_draws(self._optimizer.get_params(state), draw_key, self.samples)
             )
             log_weights = or_impossible(density.scores(free, problem._data)[0] - log_guide)
+        if (impossible := np.isneginf(log_weights)).mean() > MAX_IMPOSSIBLE:
+            names = " and ".join(map(repr, density.impossible(free[impossible.argmax()], problem._data)))
+            raise ValueError(
+                f"{names or 'the model'} has no density at {impossible.mean():.0%} of SVI's draws. The posterior ends "
+                "at an edge, such as a bound that depends on a latent, which no normal distribution fits: use SMC."
+            )
         effective = effective_size(log_weights)
         warnings = []
         if not effective >= 0.05 * self.samples:

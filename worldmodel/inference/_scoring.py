@@ -131,8 +131,8 @@ class Scorer(Source):
             log_prob = Factors.of(msg, msg["value"]).log_prob(msg["value"])
             notes["observed" if msg["is_observed"] else "excess"] = log_prob
         elif isinstance((factors := Factors.of(msg)).base, Delta):
-            msg["value"] = msg["fn"](rng_key=None, sample_shape=msg["kwargs"]["sample_shape"])
-            notes = {"derived": msg["value"], "excess": factors.log_prob(msg["value"])}
+            msg["value"] = point = msg["fn"](rng_key=None, sample_shape=msg["kwargs"]["sample_shape"])
+            notes = {"derived": point, "excess": factors.log_prob(point)}
         else:
             msg["value"] = self._draw(msg, path)
         msg["notes"] = notes
@@ -173,14 +173,16 @@ class Scorer(Source):
         if power is not None and not factors.is_switched_off and name not in self._flat:
             power = jnp.where(power > 0, power, 1)
         if isinstance(factors.base, ImproperUniform):  # only padding keeps the density of the stand-in
-            power = jnp.zeros(factors.shape) if power is None else jnp.where(factors.power, 0, power)
+            power = jnp.zeros(factors.shape) if power is None else power * (factors.power == 0)
 
         notes = {}
         if self._unconstrained:
             try:
                 transform = transform_to(factors.base.support)
             except NotImplementedError:
-                raise ValueError(f"the support of {name!r} has no unconstrained form: use SMC") from None
+                raise ValueError(
+                    f"the site {name!r} has a support with no unconstrained form, which gradients need"
+                ) from None
             free = notes["free"] = transform.inv(value) if redraw is True else value
             value = transform(free)
         msg["value"], terms = value, supported_log_prob(factors.proper, value)

@@ -3,6 +3,7 @@
 from functools import partial
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array
@@ -23,7 +24,7 @@ class SmoothDensity:
         like = jax.eval_shape(self._draw, jax.random.key(0), data)
         self._unflatten = ravel_pytree(jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), like))[1]
         self._draws = ChunkedMap(lambda key, data: ravel_pytree(self._draw(key, data))[0])
-        self._runs = ChunkedMap(lambda sample, data: self._run(*sample, data))
+        self._runs = ChunkedMap(lambda sample, data: self._run(sample[0], sample[1], data))
         self._slope = jax.jit(jax.grad(lambda free, data: self._run(free, 0, data)[1]))
         self.log_joint = jax.jit(lambda free, data: self._run(free, 0, data)[0])
 
@@ -79,6 +80,23 @@ class SmoothDensity:
 
     def values(self, free: np.ndarray, data: Data) -> dict[str, np.ndarray]:
         return self._runs((free, np.arange(len(free), dtype=np.int32)), data, chunk=TRIES)[2]
+
+    def impossible(self, free: np.ndarray, data: Data) -> list[str]:
+        """The sites whose observed values have no density at one point."""
+
+        def flags(scorer: Scorer) -> dict[str, Array]:
+            return {site.name: ~jnp.isfinite(site.log_prob) for site in scorer.observed}
+
+        @jax.jit
+        def run(free: Array, data: Data) -> dict[str, Array]:
+            structure, latents, key = self._structure, self._unflatten(free), jax.random.key(0)
+            scorer, rollout = structure.start(data, latents, key, unconstrained=True)
+            if rollout is None or not self._rows:
+                return flags(scorer)
+            _, rows = structure.steps(rollout, data, self._rows, latents, key, flags, unconstrained=True)
+            return flags(scorer) | dict(rows)
+
+        return [name for name, flag in run(free, data).items() if flag.any()]
 
     def _refuse_noise(self, data: Data) -> None:
         structure, observed = self._structure, data.static | data.series
