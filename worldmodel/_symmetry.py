@@ -12,7 +12,7 @@ from scipy.spatial.transform import Rotation
 from worldmodel_renderers.shapes import Box, Capsule, Cylinder, Shape, Sphere
 
 CUBE_ROTATIONS = Rotation.create_group("O")
-MEDOID_CANDIDATES = 64
+MEDOID_CANDIDATES = 32
 
 
 class Symmetry(NamedTuple):
@@ -55,8 +55,10 @@ class Symmetry(NamedTuple):
 
     def mean(self, quaternions: np.ndarray) -> np.ndarray:
         """The mean of (n, 4) rotations, once their symmetric copies have been brought together."""
+        if self == Symmetry():
+            return _rotations(quaternions).mean().as_quat(canonical=True, scalar_first=True)
         candidates = quaternions[:: max(1, len(quaternions) // MEDOID_CANDIDATES)]
-        distances = np.linalg.norm(self.rotation_vectors(quaternions, candidates[:, None]), axis=-1)
+        distances = np.linalg.norm(self.rotation_vectors(candidates, candidates[:, None]), axis=-1)
         center = candidates[distances.sum(axis=1).argmin()]
         for _ in range(3):
             turn = Rotation.from_rotvec(self.rotation_vectors(quaternions, center)).mean()

@@ -1,7 +1,7 @@
 """The result of every method."""
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
@@ -13,6 +13,7 @@ from jaxtyping import Array
 from .. import _checks as checks
 from .._array_files import read_arrays, write_arrays
 from .._notebook import MOST_ROWS, table
+from .._symmetry import Symmetry
 from ._problem import Problem
 from ._scoring import Observation
 
@@ -45,6 +46,7 @@ class Posterior:
     network: "PosteriorNetwork | None" = None
     _poses: tuple[str, ...] = ()
     _circular: tuple[str, ...] = ()
+    _symmetries: Mapping[str, Sequence[Symmetry]] = field(default_factory=dict)  # for each pose in a site
     _observed: Mapping[str, Observation] = field(default_factory=dict)
     _state: list[np.ndarray] | None = None  # for each draw, after the last observed step
     _sampler: Callable[[Array, int], dict[str, np.ndarray]] | None = None
@@ -118,7 +120,7 @@ class Posterior:
         """For each site its `"mean"`, `"sd"`, and the quantiles `"5%"`, `"50%"` and `"95%"`.
 
         For a pose, `"mean"` has the mean rotation, the others are of the position, and `"angle"` is the root mean
-        square angle from that rotation, in radians. For a symmetric body, see `queries.mean_pose`.
+        square angle from that rotation, in radians. From `SMC`, both are up to the symmetry of the body drawn there.
 
         For an angle with a circular support, `"mean"` is the circular mean, and the others are of the draws within
         π of it. So an interval that crosses ±π has one end beyond it.
@@ -128,12 +130,12 @@ class Posterior:
     def _summary(self, name: str) -> dict[str, np.ndarray]:
         draws = np.asarray(self.draws[name], float)
         if name in self._poses:
-            return _pose_summary(draws)
+            return _pose_summary(draws, self._symmetries.get(name, [Symmetry()]))
         return _circular_summary(draws) if name in self._circular else _summary(draws)
 
     def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
         """Write an HDF5 file. A `network` is not part of it, and has a `save` of its own."""
-        fields = ("log_evidence", "diagnostics", "steps", "_poses", "_circular")
+        fields = ("log_evidence", "diagnostics", "steps", "_poses", "_circular", "_symmetries")
         notes = {name.lstrip("_"): getattr(self, name) for name in fields}
         observed = {name: tuple(seen) for name, seen in self._observed.items()}
         arrays = {"draws": self.draws, "observed": observed, "state": self._state}
@@ -148,6 +150,10 @@ class Posterior:
                 *(notes[name] for name in ("log_evidence", "diagnostics", "steps")),
                 _poses=tuple(notes["poses"]),
                 _circular=tuple(notes.get("circular", ())),
+                _symmetries={
+                    name: [Symmetry(tuple(map(tuple, turns)), spins) for turns, spins in each]
+                    for name, each in notes.get("symmetries", {}).items()
+                },
                 _observed={name: Observation(*seen) for name, seen in arrays["observed"].items()},
                 _state=arrays["state"],
             )
@@ -238,10 +244,12 @@ def _circular_summary(angles: np.ndarray) -> dict[str, np.ndarray]:
     return _summary(mean + np.angle(np.exp(1j * (angles - mean)))) | {"mean": mean}
 
 
-def _pose_summary(poses: np.ndarray) -> dict[str, np.ndarray]:
-    found, quaternions = _summary(poses[..., :3]), poses[..., 3:]
-    scatter = np.einsum("n...i,n...j->...ij", quaternions, quaternions)
-    mean = np.linalg.eigh(np.nan_to_num(scatter)).eigenvectors[..., -1] + 0 * scatter[..., 0]  # keeps a NaN
-    angles = 2 * np.arccos(np.abs((quaternions * mean).sum(axis=-1)).clip(max=1))
-    found["mean"] = np.concatenate([found["mean"], np.where(mean[..., :1] < 0, -mean, mean)], axis=-1)
-    return found | {"angle": np.sqrt((angles**2).mean(axis=0))}
+def _pose_summary(poses: np.ndarray, symmetries: Sequence[Symmetry]) -> dict[str, np.ndarray]:
+    found, quaternions = _summary(poses[..., :3]), poses[..., 3:].reshape(len(poses), -1, 4)
+    means, angles = np.full(quaternions.shape[1:], np.nan), np.full(quaternions.shape[1], np.nan)
+    for index in np.flatnonzero(np.isfinite(quaternions).all(axis=(0, 2))):
+        symmetry, draws = symmetries[index % len(symmetries)], quaternions[:, index]
+        means[index] = symmetry.mean(draws)
+        angles[index] = np.sqrt((symmetry.rotation_vectors(draws, means[index]) ** 2).sum(axis=1).mean())
+    found["mean"] = np.concatenate([found["mean"], means.reshape(*poses.shape[1:-1], 4)], axis=-1)
+    return found | {"angle": angles.reshape(poses.shape[1:-1])}
