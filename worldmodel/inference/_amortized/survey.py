@@ -141,7 +141,7 @@ class _Notes(Source):
         if name in self._latents:
             if isinstance(base, ImproperUniform) or factors.is_switched_off or name in self._structure.flat:
                 raise ValueError(
-                    f"the latent {name!r} is masked or improper, so Amortized cannot simulate it: give it a proper prior"
+                    f"the latent {name!r} is masked or improper, but Amortized needs a proper prior to draw"
                 )
             if self._latents[name].kind in ("bounded", "pose"):
                 notes["support"] = jax.tree.leaves(base.support)
