@@ -76,7 +76,11 @@ def with_plates(mu):
 
 def with_subsample(mu):
     with numpyro.plate("data", 9, subsample_size=2):
-        sample("batch", Normal(mu, 3), obs=numpyro.subsample(jnp.linspace(-20, 24, 9), event_dim=0))
+        sample(
+            "batch",
+            Normal(mu, 3),
+            obs=numpyro.subsample(jnp.array([-3.0, -2, -1, 0, 1, 4, 5, 6, 8]), event_dim=0),
+        )
 
 
 def with_cond(mu):
