@@ -39,8 +39,12 @@ class RenderCall:
     def long_axes(self) -> np.ndarray:
         """For each body, a quaternion that turns z into the axis about which its inertia is least."""
         solids = [body._solid for body in self.bodies]
-        axes = [Rotation.from_quat(s.axes, scalar_first=True).as_matrix()[:, np.argmin(s.moments)] for s in solids]
-        return np.array([Rotation.align_vectors(axis, (0, 0, 1))[0].as_quat(scalar_first=True) for axis in axes])
+        axes = [
+            Rotation.from_quat(s.axes, scalar_first=True).as_matrix()[:, np.argmin(s.moments)] for s in solids
+        ]
+        return np.array(
+            [Rotation.align_vectors(axis, (0, 0, 1))[0].as_quat(scalar_first=True) for axis in axes]
+        )
 
     def back_project(self, depth: Float[Array, "height width"]) -> tuple[Array, Array]:
         """The point that each pixel sees, and the direction in which it looks, in the world's frame."""

@@ -1,5 +1,6 @@
 """Inference on any NumPyro model. Nothing here knows of scenes, so it is tested on exact answers."""
 
+from . import smc
 from ._amortized import Amortized, PosteriorNetwork
 from ._calibration import Calibration, calibrate
 from ._entry import Method, infer
@@ -25,4 +26,5 @@ __all__ = [
     "calibrate",
     "forecast",
     "infer",
+    "smc",
 ]

@@ -1,5 +1,23 @@
 """Sequential Monte Carlo: a tempered sampler, which over a rollout is a particle filter."""
 
-from .method import SMC, Filter
+from ._body_kernels import Exchange, Redraw, Swap, Symmetries, Turn
+from ._kernels import CrankNicolson, DifferentialEvolution, DiscreteWalk, Metropolis, RandomWalk
+from ._method import KERNELS, SMC, Filter, Info, draws, init, step
 
-__all__ = ["SMC", "Filter"]
+__all__ = [
+    "KERNELS",
+    "CrankNicolson",
+    "DifferentialEvolution",
+    "DiscreteWalk",
+    "Exchange",
+    "Info",
+    "Metropolis",
+    "RandomWalk",
+    "Redraw",
+    "Swap",
+    "Symmetries",
+    "Turn",
+    "draws",
+    "init",
+    "step",
+]

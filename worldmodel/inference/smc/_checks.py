@@ -1,0 +1,109 @@
+"""Whether islands can be trusted: they must agree, and their best draws must explain the data."""
+
+from typing import NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+from .._conditioning import Data
+from ._residuals import Misfit, Surprise, surprises, worst_misfit
+from ._sampler import Sampler, State
+
+CLEAR_GAP = 10.0  # in log density, between a fit and a clearly better one
+CLEAR_DISAGREEMENT = 1.6  # times what chance allows
+COARSE = 0.1  # of a coordinate's prior deviation
+
+
+class Survey(NamedTuple):
+    """What the checks need of one population.
+
+    Attributes:
+        coordinates: Of the static latents and the newest step, in units of their prior deviation.
+        surprises: Of the best particle, for the static part and any newest step.
+    """
+
+    coordinates: Array
+    log_densities: Array
+    watched: Array
+    impossible: Array
+    surprises: list[dict[str, Surprise]]
+
+
+def survey(sampler: Sampler, state: State, leader: State, data: Data) -> Survey:
+    """All islands are put in the chart of one, so that their coordinates can be compared."""
+    space, chart, densities = sampler.space, sampler.chart(leader), sampler.log_density(state)
+    coordinates = (
+        chart.coordinates(space, state.particles.point) / jnp.where(leader.spread, leader.spread, 1)[None]
+    )
+    watched = sampler.active(leader) & (chart.free(space) | space.discrete)
+    best = jax.tree.map(lambda leaf: leaf[densities.argmax()], state.particles)
+    found = [surprises(scorer) for scorer in sampler.target.scorers(best, state.time, data, state.key)]
+    current = space.age <= 0
+    return Survey(coordinates[:, current], densities, watched[current], state.impossible, found)
+
+
+class Verdict(NamedTuple):
+    """How the islands did at one step.
+
+    Attributes:
+        disagreement: The largest Kolmogorov–Smirnov distance between an island and the rest, over what chance allows.
+        coordinate: Where that is, or None if it is in the log density.
+        misfits: The worst of each island, if the noise cannot explain it.
+        scores: The mean log density of each island, which is -inf if the step was impossible for it.
+    """
+
+    disagreement: float
+    coordinate: int | None
+    misfits: list[Misfit | None]
+    scores: np.ndarray
+
+    @classmethod
+    def of(cls, islands: list[list[Survey]], time: int, length: int) -> Self:
+        """Each island has one survey for each time that its particles were drawn from."""
+        misfits = [_misfit(surveys[-1], time, length) for surveys in islands]
+        tables = [
+            [np.column_stack([each.coordinates, each.log_densities]) for each in some] for some in islands
+        ]
+        values = np.nan_to_num(np.array(list(map(np.vstack, tables)), float), nan=-1e30, neginf=-1e30)
+        means = values.mean(axis=1)
+        gaps = np.ptp(means, axis=0)
+        watched = np.append(islands[0][0].watched, gaps[-1] > 1)
+        if all(misfits):  # the posterior of a wrong model is rough, and only where it lies means anything
+            watched &= np.append(gaps[:-1] > COARSE, False)
+        distances = np.where(watched, _distances(values), 0)
+        worst, allowed = int(distances.argmax()), np.clip(4.5 / np.sqrt(values.shape[1]), 0.15, 0.55)
+        scores = np.where([surveys[0].impossible for surveys in islands], -np.inf, means[:, -1])
+        return cls(
+            float(distances[worst] / allowed), worst if worst < len(distances) - 1 else None, misfits, scores
+        )
+
+    @property
+    def unfit(self) -> list[int]:
+        """The islands that do not explain the data."""
+        return [index for index, misfit in enumerate(self.misfits) if misfit or self.scores[index] == -np.inf]
+
+    @property
+    def is_split(self) -> bool:
+        """Whether they disagree beyond doubt, as when only some have found the fit."""
+        behind = any(self.scores[index] < self.scores.max() - CLEAR_GAP for index in self.unfit)
+        return self.disagreement >= CLEAR_DISAGREEMENT or (behind and len(self.unfit) < len(self.scores))
+
+
+def _misfit(found: Survey, time: int, length: int) -> Misfit | None:
+    parts = list(zip((None, time - 1) if time else (None,), found.surprises, strict=False))
+    tests = max(length, 1) * sum(len(sites) for _, sites in parts)
+    misfits = [worst_misfit(name, step, each, tests) for step, sites in parts for name, each in sites.items()]
+    return max((each for each in misfits if each.excess > 0), key=lambda each: each.excess, default=None)
+
+
+def _distances(values: np.ndarray) -> np.ndarray:
+    """For each column of (islands, particles, columns), the largest gap between an island's CDF and the others'."""
+    islands, count, columns = values.shape
+    pooled = values.reshape(-1, columns)
+    order = pooled.argsort(axis=0)
+    ends_tie = np.diff(np.take_along_axis(pooled, order, axis=0), axis=0, append=np.inf) > 0
+    own = np.cumsum(order[None] // count == np.arange(islands)[:, None, None], axis=1) / count
+    others = (own.sum(axis=0) - own) / (islands - 1)
+    return (np.abs(own - others) * ends_tie).max(axis=(0, 1))

@@ -1,0 +1,242 @@
+"""Independent populations side by side, and trying again where they fail.
+
+One population cannot tell that it has missed a mode, because its particles all agree. So several take in each step on
+their own, and are then checked. See Vergé et al. (2015), "On parallel implementation of sequential Monte Carlo methods:
+the island particle model".
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from .._conditioning import Data
+from .._progress import Report
+from ._checks import CLEAR_GAP, Verdict
+from ._residuals import Misfit
+from ._runner import Runner
+from ._sampler import COLD, Orders, State
+from ._target import EXACT
+
+DEBUG = __import__("os").environ.get("DBG")
+RETRY_MOVES = 30  # a retry doubles at least this many
+LAGGED_RETRIES, LAGGED_REST = (
+    2,
+    4,
+)  # with a lag: the most for a step, and the steps without any after they fail
+
+Island = list[State]
+"""A population, at each time that draws were taken from it. The last is the present."""
+
+
+class Plan(NamedTuple):
+    """`rounds` is how many times the last particles are drawn from, and `length` how many steps there may be."""
+
+    islands: int
+    rounds: int
+    moves: int
+    retries: int
+    length: int
+
+
+@dataclass
+class Islands:
+    """Populations that have taken in `time` steps. Lists are replaced and never changed, so a copy can go its own way.
+
+    Attributes:
+        misfits: Steps that no island explained, each with the best log likelihood that it had then.
+        retry_from: The step from which retries are worth making again.
+    """
+
+    runner: Runner
+    plan: Plan
+    seed: int
+    time: int = 0
+    islands: list[Island] = field(default_factory=list)
+    verdict: Verdict = field(default_factory=lambda: Verdict(0.0, None, [], np.zeros(0)))
+    misfits: list[tuple[Misfit, float]] = field(default_factory=list)
+    retry_from: int = 0
+    retries: int = 0
+    simulated_steps: int = 0
+
+    @property
+    def lagged(self) -> bool:
+        return self.runner.sampler.target.lagged
+
+    def advance(self, data: Data, time: int, final: bool, report: Report | None = None) -> None:
+        """Take in the steps up to `time`, and try again with more effort until the checks pass or that is spent."""
+        plan, stalled = self.plan, 0
+        before: list[State | None] = [island[-1] for island in self.islands] or [None] * plan.islands
+        islands = self._run(before, data, Orders(time, final, plan.moves), report)
+        verdict = self._judge(islands, data, time)
+        moves = plan.moves if self.lagged else max(plan.moves, RETRY_MOVES)
+        retries = min(plan.retries, LAGGED_RETRIES, plan.moves) if self.lagged else plan.retries
+        for attempt in range(1, 1 + retries * (time >= self.retry_from)):
+            if not (failed := self._failed(verdict, final)) or stalled == 2:
+                break
+            if DEBUG:
+                print(
+                    "  t",
+                    time,
+                    "attempt",
+                    attempt - 1,
+                    f"{verdict.disagreement:.2f}",
+                    verdict.coordinate,
+                    verdict.scores.round(1),
+                    [m and round(m.excess) for m in verdict.misfits],
+                    self.simulated_steps,
+                )
+            starts, effort = self._retry(attempt, verdict, before, islands)
+            starts = [starts[index] for index in failed]
+            again = dict(
+                zip(failed, self._run(starts, data, Orders(time, final, moves, effort), report), strict=True)
+            )
+            tried = [again.get(index, island) for index, island in enumerate(islands)]
+            new = self._judge(tried, data, time)
+            # Tries that find nothing better say that the model is at fault.
+            stalled = (stalled + 1) * (
+                all(new.misfits) and new.scores.max() < verdict.scores.max() + CLEAR_GAP
+            )
+            worse = [
+                bool(new.scores[i] < verdict.scores[i] - CLEAR_GAP) and i in new.unfit
+                for i in range(len(tried))
+            ]
+            islands = [old if keep else each for old, each, keep in zip(islands, tried, worse, strict=True)]
+            verdict, self.retries = self._judge(islands, data, time) if any(worse) else new, self.retries + 1
+        if DEBUG:
+            print(
+                "  t",
+                time,
+                "end",
+                f"{verdict.disagreement:.2f}",
+                verdict.coordinate,
+                verdict.scores.round(1),
+                [m and round(m.excess) for m in verdict.misfits],
+                self.simulated_steps,
+                [(int(s[-1].counts.stages), int(s[-1].counts.sweeps)) for s in islands],
+            )
+        self._settle(islands, verdict, time)
+
+    def predicted(self, data: Data) -> list[State]:
+        """Every island's states, with `particles.latest` as the episode's state after the last step."""
+        states = [state for island in self.islands for state in island]
+        return self._carry_out(states, data, Orders(self.time + 1, False, 0, predict=True), None)
+
+    def fit(self, step: int | None) -> float:
+        """The best log likelihood of a step, or of the static part. It is NaN once that is frozen."""
+        age = -1 if step is None else self.time - 1 - step
+        if age >= self.runner.sampler.space.window:
+            return np.nan
+        return max(
+            float(np.asarray(island[-1].particles.terms)[:, age, EXACT].max()) for island in self.islands
+        )
+
+    def _failed(self, verdict: Verdict, final: bool) -> list[int]:
+        """The islands to try again. Slight disagreement can wait for the last step, as later moves may mend it."""
+        everyone = list(range(self.plan.islands))
+        if (
+            self.lagged
+        ):  # their frozen steps differ, so only the fit can be judged, and one that fits can be copied
+            return everyone if verdict.unfit == everyone else []
+        return verdict.unfit or (
+            everyone if verdict.is_split or (final and verdict.disagreement >= 1) else []
+        )
+
+    def _retry(
+        self, attempt: int, verdict: Verdict, before: list[State | None], islands: list[Island]
+    ) -> tuple[list[State | None], int]:
+        """Where each island starts again, and with what effort. The cheapest cure comes first."""
+        if not verdict.unfit and (attempt == 1 or not verdict.is_split):
+            return [_unmixed(island[-1]) for island in islands], 2 ** (attempt - 1)
+        if attempt == 1:
+            return before, 2
+        if attempt == 2 or self.lagged or not self.islands:
+            return [before[int(verdict.scores.argmax())]] * len(before), 2 ** (attempt - (not verdict.unfit))
+        return [None] * len(before), 2 ** (attempt - 2)  # the cause may lie in an earlier step
+
+    def _settle(self, islands: list[Island], verdict: Verdict, time: int) -> None:
+        if verdict.scores.max() == -np.inf:
+            reached = int(islands[0][-1].time)
+            raise ValueError(
+                f"what is observed {f'at step {reached - 1}' if reached else 'at first'} is impossible, or gives "
+                "NaN, for every particle. Check the values, and that every scale is positive. If they are images, "
+                "allow for some outliers, as in DepthNoise(..., outliers=0.01)."
+            )
+        unfit = verdict.unfit
+        best = max(range(len(islands)), key=lambda index: (index not in unfit, verdict.scores[index]))
+        lost = (verdict.scores == -np.inf) | [
+            self.lagged and i in unfit and best not in unfit for i in range(len(islands))
+        ]
+        self.islands = [islands[best if gone else index] for index, gone in enumerate(lost)]
+        self.verdict, self.time = verdict, time
+        if misfit := verdict.misfits[best]:
+            self.misfits = [*self.misfits, (misfit, self.fit(misfit.step))]
+        if not self._failed(verdict, final=False):
+            self.retry_from = time
+        elif time >= self.retry_from:
+            self.retry_from = time + LAGGED_REST if self.lagged else self.plan.length + 1
+
+    def _run(
+        self, starts: Sequence[State | None], data: Data, orders: Orders, report: Report | None
+    ) -> list[Island]:
+        """From each state, or from the prior."""
+        keys, given = self._keys(len(starts)), _arrays(orders)
+        states = [
+            start or self.runner.init(key, data, given) for start, key in zip(starts, keys, strict=True)
+        ]
+        rounds = [self._carry_out(states, data, orders, report)]
+        for _ in range(1, self.plan.rounds if orders.final else 1):
+            rounds.append(
+                self._carry_out(list(map(_unmixed, rounds[-1])), data, orders._replace(final=False), report)
+            )
+        return list(map(list, zip(*rounds, strict=True)))
+
+    def _carry_out(
+        self, states: list[State], data: Data, orders: Orders, report: Report | None
+    ) -> list[State]:
+        def show(states: list[State]) -> None:
+            if report is not None:
+                report(
+                    *self._progress(
+                        min(states, key=lambda state: (int(state.time), float(state.temperature)))
+                    )
+                )
+
+        starts = [state._replace(orders=_arrays(orders)) for state in states]
+        ends = self.runner.run(self._keys(len(states)), starts, data, show)
+        for start, end in zip(starts, ends, strict=True):
+            self.simulated_steps += (int(end.counts.rendered) - int(start.counts.rendered)) % 2**32
+        return ends
+
+    def _judge(self, islands: list[Island], data: Data, time: int) -> Verdict:
+        leader = next((island[-1] for island in islands if not island[-1].impossible), islands[0][-1])
+        surveys = [[self.runner.survey(state, leader, data) for state in island] for island in islands]
+        return Verdict.of(surveys, time, self.plan.length)
+
+    def _progress(self, state: State) -> tuple[float, str]:
+        time, effort, length = max(int(state.time), 1), int(state.orders.effort), self.plan.length
+        # Stages raise the temperature by about equal factors, and without a lag later steps cost more.
+        within = float(np.clip(1 + np.log10(float(state.temperature) / COLD + 1e-9) / 3, 0, 1)) * (
+            int(state.time) >= 0
+        )
+        share = ((time - 1 + 0.9 * within) / max(length, 1)) ** (1 if self.lagged else 1.5)
+        status = f"{f'frame {time} of {length}, ' if length else ''}stage {int(state.stage)}"
+        return share, status + (f", trying again with {effort}× the moves" if effort > 1 else "")
+
+    def _keys(self, count: int) -> np.ndarray:
+        rng = np.random.default_rng(self.seed)
+        self.seed = int(rng.integers(2**63))
+        return rng.integers(2**32, size=(count, 2), dtype=np.uint32)
+
+
+def _unmixed(state: State) -> State:
+    """The same particles, with a stage's moves owed."""
+    owed = np.ones_like(state.tuning.correlation)
+    return state._replace(sweep=np.zeros_like(state.sweep), tuning=state.tuning._replace(correlation=owed))
+
+
+def _arrays(orders: Orders) -> Orders:
+    arrays: Orders = jax.tree.map(np.asarray, orders)
+    return arrays

@@ -1,0 +1,313 @@
+"""`SMC`, the same thing fed one frame at a time, and its pure functions."""
+
+import copy
+import math
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, replace
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jaxtyping import Array
+
+from ... import _checks as checks
+from ...batching._arguments import Constant
+from .._conditioning import Data, check_names, observation, structure_of
+from .._model import model_of
+from .._posterior import Posterior, numpy_generator
+from .._problem import Problem
+from .._progress import Report, bar
+from .._scoring import Observation
+from ._body_kernels import Exchange, Redraw, Swap, Symmetries, Turn
+from ._islands import Islands, Plan
+from ._results import Rows, posterior_of, window_rows
+from ._runner import Runner
+from ._kernels import CrankNicolson, DifferentialEvolution, DiscreteWalk, Kernel, RandomWalk
+from ._residuals import IMAGE_SIZE
+from ._sampler import Orders, Sampler, Settings, State
+from ._fit import GROUPS
+from ._target import Target
+from ._space import parameter_sites
+
+KERNELS = (
+    RandomWalk(),
+    DifferentialEvolution(),
+    CrankNicolson(),
+    DiscreteWalk(),
+    Swap(),
+    Exchange(),
+    Turn(),
+    Symmetries(),
+    Redraw(),
+)
+MAX_PARTICLES = 10_000_000
+MAX_RETRIES = 10
+SMALLEST_ISLAND = 32  # which is also how many samples the default physics steps at once
+# The autocorrelations at which moves stop, after a stage and at the end. Images are dear, so they get fewer moves.
+THRIFTY, THOROUGH = (0.4, 0.25), (0.1, 0.03)
+CHUNK_NUMBERS = 2**18  # observed numbers in one step of one chunk
+
+
+@dataclass(frozen=True)
+class SMC:
+    """Sequential Monte Carlo. It needs no gradients, so it works through any renderer and any physics.
+
+    Particles start from the prior and take in the observations one step at a time, by tempering and Metropolis moves.
+    They run as independent islands. Where those disagree, or do not explain the data, the step is tried again with
+    more effort. If they still disagree, it raises `InferenceError`.
+
+    Attributes:
+        particles: How many draws to give: by default 256 for images, 1,024 for other rollouts, and otherwise 8,192.
+        moves: The most Metropolis moves in a stage, on a first try. Fewer are made once the particles have spread.
+        lag: Replay only this many of the last steps, so that a frame's cost is constant. It is approximate:
+            earlier steps are frozen, and what they said of static parameters is kept as a normal distribution.
+        proposal: Where static latents start, in place of their prior: a `PosteriorNetwork`, or a function of the
+            observed dict that samples some of those sites by name.
+        step_proposal: Likewise for the latents of a step: a function of the carry and that step's observed row.
+        kernels: The moves. By default, those of `smc.KERNELS` that suit the model's sites.
+        retries: How often a step may be tried again, each time with twice the moves.
+    """
+
+    particles: int | None = None
+    _: KW_ONLY
+    moves: int = 30
+    lag: int | None = None
+    proposal: Any = None
+    step_proposal: Callable[[Any, dict[str, Array]], Any] | None = None
+    kernels: Sequence[Kernel] | None = None
+    retries: int = 4
+
+    def __post_init__(self) -> None:
+        if self.particles is not None and checks.count("particles", self.particles, MAX_PARTICLES) < 8:
+            raise ValueError(f"particles must be at least 8, not {self.particles}")
+        if self.moves != 0:
+            checks.count("moves", self.moves, 100_000)
+        if self.retries != 0:
+            checks.count("retries", self.retries, MAX_RETRIES)
+        if self.lag is not None:
+            checks.count("lag", self.lag)
+        if self.kernels is not None:
+            given = self.kernels if isinstance(self.kernels, Sequence) else [None]
+            if not all(isinstance(each, Kernel) and not isinstance(each, type) for each in given):
+                raise TypeError(
+                    "kernels must be a list of moves, such as [smc.RandomWalk(), smc.Metropolis(proposal)], "
+                    f"not {self.kernels!r}"
+                )
+            object.__setattr__(self, "kernels", tuple(given))
+
+    def __call__(self, problem: Problem, key: Array) -> Posterior:
+        """Solve a problem. `infer` calls this."""
+        with bar("SMC") as report:
+            run = _Run(self, problem, key, problem.steps)
+            data = jax.device_put(problem._data)
+            for time in range(run.islands.runner.sampler.ahead, problem.steps + 1):
+                run.advance(data, time, final=time == problem.steps, report=report)
+            return posterior_of(run.islands, problem, run.draws, run.frozen)
+
+    def start(
+        self,
+        episode: Callable[..., Any],
+        observed: Mapping[str, Any] | None = None,
+        *,
+        key: Array,
+        args: Sequence[Any] = (),
+    ) -> "Filter":
+        """A filter to feed frame by frame. `observed` holds any values of sites before the rollout."""
+        return Filter(self, episode, observed or {}, key, args)
+
+    def _sizes(self, problem: Problem, length: int) -> tuple[int, int, int]:
+        """How many islands there are, how many particles each has, and how many draws are wanted."""
+        if self.particles is None and _numbers(problem) >= IMAGE_SIZE:
+            return 2, 64, 256
+        draws = self.particles or (1024 if problem._structure.model.looped else 8192)
+        islands = min(max(draws // 256, 2), 8)
+        return islands, math.ceil(draws / islands), draws
+
+    def _runner(self, problem: Problem, length: int) -> Runner:
+        sampler = self._sampler(problem, self._sizes(problem, length)[1], length)
+        runner: Runner = problem._structure.program(sampler, build=lambda: Runner(sampler))
+        return runner
+
+    def _sampler(self, problem: Problem, count: int, length: int) -> Sampler:
+        """For at least `count` particles, and up to `length` steps."""
+        structure, data = problem._structure, problem._data
+        # A parameter that acts through the physics shows only in the step after.
+        window = (
+            length if self.lag is None else min(length, self.lag + bool(parameter_sites(structure.static)))
+        )
+        # A proposal has seen all the frames, so tempering from it to the first alone would waste it.
+        at_once = self.proposal is not None and not structure.per_step and 0 < problem.steps <= window
+        ahead = problem.steps if at_once else min(length, 1)
+        chunk = max(2 ** int(math.log2(max(1, CHUNK_NUMBERS / max(_numbers(problem), 1)))), SMALLEST_ISLAND)
+        unit = chunk if count > chunk else GROUPS
+        count = unit * math.ceil(max(count, SMALLEST_ISLAND) / unit)
+        seeded = structure.hidden or any(
+            seen.seen is not None for seen in (data.static | data.series).values()
+        )
+        kernels, proposals = (
+            KERNELS if self.kernels is None else self.kernels,
+            (self.proposal, self.step_proposal),
+        )
+        settings = Settings(
+            count, chunk, ahead, seeded, THRIFTY if _numbers(problem) >= IMAGE_SIZE else THOROUGH
+        )
+        sampler: Sampler = structure.program(
+            "smc",
+            window,
+            window < length,
+            settings,
+            *map(Constant, (*proposals, *kernels)),
+            build=lambda: Sampler(Target(structure, window, window < length, *proposals), kernels, settings),
+        )
+        return sampler
+
+
+class _Run:
+    """Islands, and the steps that have left their window."""
+
+    def __init__(self, method: SMC, problem: Problem, key: Array, length: int) -> None:
+        runner, (islands, size, self.draws) = method._runner(problem, length), method._sizes(problem, length)
+        rounds = math.ceil(self.draws / (islands * size))
+        if runner.sampler.target.lagged:
+            self.draws, rounds = min(self.draws, islands * size), 1
+        plan = Plan(islands, rounds, method.moves, method.retries, length)
+        self.islands = Islands(runner, plan, int(numpy_generator(key).integers(2**63)))
+        self.frozen: list[Rows] = []
+
+    def advance(self, data: Data, time: int, final: bool, report: Report | None = None) -> None:
+        islands, window = copy.copy(self.islands), self.islands.runner.sampler.space.window
+        islands.advance(data, time, final, report)
+        if time > window:
+            self.frozen.append(window_rows(self.islands, range(window - 1, window), self.draws))
+        self.islands = islands
+
+
+class Filter:
+    """`SMC` in progress. `SMC.start` makes one."""
+
+    def __init__(
+        self,
+        method: SMC,
+        episode: Callable[..., Any],
+        observed: Mapping[str, Any],
+        key: Array,
+        args: Sequence[Any],
+    ) -> None:
+        self._model, self._arrays = model_of(episode, args)
+        check_names(self._model, observed)
+        if structure_of(self._model, observed).whole or observed.keys() & self._model.within:
+            raise ValueError(
+                "a filter needs an episode with a rollout, and starts from values of the sites before it only: "
+                "give each step's values to update"
+            )
+        self._static = {name: observation(self._model, name, value) for name, value in observed.items()}
+        self._method, self._key = method, key
+        self._running: tuple[Problem, _Run] | None = None
+
+    def update(self, frame: Mapping[str, Any]) -> None:
+        """Take in one step's values, by site name. A site that the first frame had may be left out later."""
+        model, method, length = self._model, self._method, self._model.steps or 0
+        check_names(model, frame, "the frame")
+        known = model.within if self._running is None else self._running[0]._data.series
+        for name in frame.keys() - known:
+            raise ValueError(f"the frame names {name!r}, but it can hold only {', '.join(known)}")
+        row = {name: observation(model, name, value, one_row=True) for name, value in frame.items()}
+        if self._running is None:
+            rows = min(length, (method.lag or length) + 2)
+            series = {
+                name: Observation(np.repeat(value[None], rows, axis=0)) for name, (value, _) in row.items()
+            }
+            problem = Problem(
+                structure_of(model, [*self._static, *row]), Data(self._arrays, self._static, series), 0
+            )
+            run = _Run(method, problem, self._key, length)
+        else:
+            problem, run = self._running
+        if problem.steps == length:
+            raise ValueError(f"the rollout has only {length} steps, and all have been observed")
+        series = {
+            name: _stored(old, row.get(name), problem.steps) for name, old in problem._data.series.items()
+        }
+        problem = replace(problem, _data=problem._data._replace(series=series), steps=problem.steps + 1)
+        run.islands.runner = method._runner(
+            replace(problem, steps=0), length
+        )  # a first gap calls for other moves
+        run.advance(jax.device_put(problem._data), problem.steps, final=False)
+        self._running = problem, run
+
+    def posterior(self) -> Posterior:
+        """Given the frames so far."""
+        if self._running is None:
+            raise ValueError("the filter has had no frame yet: call update first")
+        problem, run = self._running
+        islands = copy.copy(run.islands)
+        if not islands.lagged:
+            islands.advance(problem._data, problem.steps, final=True)
+        posterior = posterior_of(islands, problem, run.draws, run.frozen)
+        for warning in posterior.diagnostics["warnings"]:
+            warnings.warn(warning, stacklevel=2)
+        return posterior
+
+
+class Info(NamedTuple):
+    """How far a population has come.
+
+    Attributes:
+        done: The particles are now draws from the posterior.
+        time: How many of the episode's steps they have met.
+        temperature: That of the newest step, from 0 to 1 with heavy tails, and then to 2 at its exact likelihood.
+        acceptance: Of the recent moves.
+    """
+
+    done: Array
+    time: Array
+    temperature: Array
+    log_evidence: Array
+    acceptance: Array
+
+
+def init(key: Array, problem: Problem, method: SMC | None = None) -> State:
+    """One population, drawn from the prior or the method's proposal. It is a pytree."""
+    orders = Orders(problem.steps, True, (method or SMC()).moves)
+    return _whole(problem, method).init(key, problem._data, orders)
+
+
+def step(key: Array, state: State, problem: Problem, method: SMC | None = None) -> tuple[State, Info]:
+    """Replay the model once for each particle: to take in a step, or to move. A state that is done stays as it is."""
+    sampler = _whole(problem, method)
+    state = sampler.run(key, state, problem._data, 1)
+    return state, Info(
+        sampler.done(state), state.time, state.temperature, state.log_evidence, state.counts.acceptance
+    )
+
+
+def draws(state: State, problem: Problem, method: SMC | None = None) -> dict[str, Array]:
+    """The particles of a state that is done, by site. With a lag, a site in the step has only the last steps' rows."""
+    sampler = _whole(problem, method)
+    outside, inside = sampler.draws(state.particles, slice(sampler.space.window))
+    return outside | (inside if problem.steps else {})
+
+
+def _whole(problem: Problem, method: SMC | None) -> Sampler:
+    method = method or SMC()
+    return method._sampler(problem, math.prod(method._sizes(problem, problem.steps)[:2]), problem.steps)
+
+
+def _numbers(problem: Problem) -> int:
+    """How many are observed in one step and before the rollout."""
+    data = problem._data
+    return sum(seen.value.size for seen in data.static.values()) + sum(
+        math.prod(seen.value.shape[1:]) for seen in data.series.values()
+    )
+
+
+def _stored(series: Observation, row: Observation | None, t: int) -> Observation:
+    """A ring buffer with step t's row in it. The old one is kept, as a running program may still read it."""
+    value, seen = row or (0, False)
+    values, marks = series.value.copy(), series.seen
+    values[t % len(values)] = value
+    if seen is not None or marks is not None:
+        marks = np.ones(values.shape, bool) if marks is None else marks.copy()
+        marks[t % len(values)] = True if seen is None else seen
+    return Observation(values, marks)

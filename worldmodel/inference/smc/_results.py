@@ -1,0 +1,130 @@
+"""From islands to a posterior, and what to say of it."""
+
+import copy
+from typing import Any
+
+import jax
+import numpy as np
+
+from ..._symmetry import Symmetry
+from .._posterior import InferenceError, Posterior
+from .._problem import Problem
+from ._checks import CLEAR_GAP
+from ._islands import Islands
+from ._sampler import State
+from ._space import parameter_sites
+
+Rows = dict[str, np.ndarray]
+
+
+def posterior_of(islands: Islands, problem: Problem, count: int, frozen: list[Rows]) -> Posterior:
+    """`count` draws, after the steps that have left the window. It raises if the islands clearly disagree."""
+    sampler, states = islands.runner.sampler, [state for island in islands.islands for state in island]
+    points, derived = _pooled(
+        [(state.particles.point, state.particles.derived[0]) for state in states], count
+    )
+    draws = sampler.space.static.batch_values(points) | sampler.target.static_derived.batch_values(derived)
+    last, islands = None, copy.copy(islands)  # so that looking does not change what follows
+    if islands.time:
+        rows = [*frozen, window_rows(islands, range(min(islands.time, sampler.space.window)), count)]
+        draws |= {name: np.concatenate([each[name] for each in rows], axis=1) for name in rows[0]}
+        last = _pooled([state.particles.latest for state in islands.predicted(problem._data)], count)
+
+    evidences = np.array([state.log_evidence for state in states], float)
+    log_evidence = float(np.logaddexp.reduce(evidences) - np.log(len(states)))
+    diagnostics = _diagnostics(islands, points)
+    symmetries = _symmetries(islands, states[0])
+    posterior = Posterior._of(problem, draws, log_evidence, diagnostics, _state=last, _symmetries=symmetries)
+    if islands.verdict.is_split and not islands.lagged:
+        raise InferenceError(" ".join(diagnostics["warnings"]), posterior)
+    return posterior
+
+
+def window_rows(islands: Islands, ages: range, count: int) -> Rows:
+    """The sites of some of the window's steps, in the order of time."""
+    sampler, states = islands.runner.sampler, [state for island in islands.islands for state in island]
+    points, derived = _pooled(
+        [(state.particles.point, state.particles.derived[1]) for state in states], count
+    )
+    rows, derived = (each[:, ages[::-1]] for each in (sampler.space.split(points)[1], derived))
+    return sampler.space.step.batch_values(rows) | sampler.target.step_derived.batch_values(derived)
+
+
+def _pooled(parts: list[Any], count: int) -> Any:
+    """The populations' particles in turn, thinned evenly."""
+
+    def pool(*leaves: Any) -> np.ndarray:
+        return np.concatenate(leaves)[np.arange(count) * sum(map(len, leaves)) // count]
+
+    return jax.tree.map(pool, *parts)
+
+
+def _symmetries(islands: Islands, state: State) -> dict[str, list[Symmetry]]:
+    """Of the body that each pose places."""
+    space, seen = islands.runner.sampler.space, jax.device_get(state.sightings)
+    found = (
+        Symmetry(tuple(map(tuple, np.unique(turns, axis=0).tolist())), int(spins))
+        for turns, spins in zip(seen.turns, seen.spins, strict=True)
+    )
+    sites = [*space.static.of_kind("pose"), *(space.step.of_kind("pose") if space.window else ())]
+    return {site.name: [next(found) for _ in range(site.size // 7)] for site, _ in sites}
+
+
+def _diagnostics(islands: Islands, points: np.ndarray) -> dict[str, Any]:
+    space, count = islands.runner.sampler.space, len(points)
+    counts = jax.device_get([island[-1].counts for island in islands.islands])
+    sites = parameter_sites(space.static.sites) if islands.time > space.window else space.static.sites
+    columns = [space.static.indices[site.name].ravel() for site in sites if site.kind != "discrete"]
+    columns.append(np.flatnonzero((space.age == 0) & space.real))
+    varies = np.asarray(islands.islands[0][-1].spread) > 0
+    distinct = min(
+        (len(np.unique(points[:, at], axis=0)) for at in columns if varies[at].any()), default=count
+    )
+    effective = count * np.mean([each.least_effective for each in counts]) / islands.runner.sampler.count
+    warnings = [*_disagreement(islands), *_misfit(islands)]
+    if distinct < 0.1 * count or effective < 0.02 * count:
+        warnings.append(
+            f"SMC collapsed: a site has {distinct} distinct values among {count} particles, and at worst "
+            f"{effective:.0f} were effective. The posterior's spread is too small. Use more particles "
+            "or moves, a longer lag, or a likelihood that allows for more error."
+        )
+    moved = [float(each.acceptance) for each in counts if each.sweeps]
+    return {
+        "method": "SMC",
+        "particles": count,
+        "effective_size": float(effective),
+        "distinct": distinct,
+        "acceptance": sum(moved) / len(moved) if moved else None,
+        "stages": max(int(each.stages) for each in counts),
+        "moves": max(int(each.sweeps) for each in counts),
+        "disagreement": islands.verdict.disagreement,
+        "retries": islands.retries,
+        "simulated_steps": islands.simulated_steps,
+        "warnings": warnings,
+    }
+
+
+def _disagreement(islands: Islands) -> list[str]:
+    verdict = islands.verdict
+    if islands.lagged or (verdict.disagreement < 1 and not verdict.is_split):
+        return []
+    about = "how well the data can be explained"
+    if verdict.coordinate is not None:
+        about = islands.runner.sampler.space.name(verdict.coordinate)
+    return [
+        f"SMC's {islands.plan.islands} islands disagree about {about} after {islands.retries} retries, so this "
+        "posterior may be wrong. Use more particles or retries, a proposal, or a likelihood that allows for more error."
+    ]
+
+
+def _misfit(islands: Islands) -> list[str]:
+    # A later step may have led the moves to a better fit of an earlier one.
+    misfits = [misfit for misfit, then in islands.misfits if not islands.fit(misfit.step) > then + CLEAR_GAP]
+    if not misfits:
+        return []
+    frames = sorted({misfit.step for misfit in misfits if misfit.step is not None})
+    more = f" {len(frames)} frames fit poorly, from frame {frames[0]} on." if len(frames) > 1 else ""
+    return [
+        f"The model does not explain {max(misfits, key=lambda misfit: misfit.excess)}, which is more than its noise "
+        f"allows.{more} Something may be left out of it or be the wrong size, or the noise may be set too low."
+    ]

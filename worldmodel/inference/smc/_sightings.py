@@ -1,0 +1,119 @@
+"""What the renderer's calls and the observed depth say of the poses among the latents.
+
+Nothing here decides what is sampled: it only shapes proposals, so a wrong guess costs time and not correctness.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from blackjax.smc.resampling import systematic
+from jaxtyping import Array, Bool, Float, Int
+
+from ..._symmetry import Symmetry
+from .._conditioning import Data
+from .._scoring import Scorer
+from ._residuals import Residuals
+from ._space import Space
+from ._target import Particle, Target
+
+POINTS = 48
+UNEXPLAINED = 4.0  # deviations in front of the prediction
+GROUP = 24  # the most symmetries that a shape has
+
+
+class Sightings(NamedTuple):
+    """For each current pose the body that it places, and some observed points that the particles do not explain.
+
+    Attributes:
+        body: The body's index, or -1 if it is not known.
+        turns, spins: Its `Symmetry`, with `turns` repeated to one length.
+        travel: How far it has gone from its pose by the newest frame.
+        rays: The direction in which each point was seen.
+        found: Whether there are any such points.
+    """
+
+    body: Int[Array, " poses"]
+    turns: Float[Array, "poses group 4"]
+    spins: Int[Array, " poses"]
+    long_axis: Float[Array, "poses 4"]
+    radius: Float[Array, " poses"]
+    travel: Float[Array, "poses 3"]
+    points: Float[Array, "points 3"]
+    rays: Float[Array, "points 3"]
+    found: Bool[Array, ""]
+
+    @staticmethod
+    def none(space: Space) -> "Sightings":
+        count, nowhere = space.current, jnp.zeros((POINTS if space.current else 0, 3))
+        turns = jnp.zeros((count, GROUP, 4)).at[..., 0].set(1)
+        body, spins = jnp.full(count, -1, int), jnp.zeros(count, int)
+        return Sightings(
+            body,
+            turns,
+            spins,
+            turns[:, 0],
+            jnp.ones(count),
+            jnp.zeros((count, 3)),
+            nowhere,
+            nowhere,
+            jnp.array(False),
+        )
+
+
+def look(
+    target: Target, old: Sightings, some: Particle, time: Array, data: Data, model_key: Array, key: Array
+) -> Sightings:
+    """Render a few particles at the newest frame, and compare."""
+    space, symmetries, long_axes = target.space, [], []
+
+    def one(particle: Particle) -> tuple[Array, Array, tuple[Array, ...]] | None:
+        scorers = target.scorers(particle, time, data, model_key)
+        scorer = next((each for each in reversed(scorers) if each.view is not None), None)
+        if scorer is None:
+            return None
+        symmetries.extend([*scorer.view.symmetries, Symmetry()])
+        long_axes.extend([*scorer.view.long_axes, (1, 0, 0, 0)])
+        return scorer.view.poses, scorer.view.radii, _unexplained(scorer)
+
+    if not space.current or (seen := jax.vmap(one)(some)) is None:
+        return old
+    drawn, radii, (points, rays, unexplained) = seen
+    latent = some.point[:, space.poses[: space.current]]
+    distance = jnp.linalg.norm(latent[:, :, None, :3] - drawn[:, None, :, :3], axis=-1)
+    turn = 1 - (latent[:, :, None, 3:] * drawn[:, None, :, 3:]).sum(axis=-1) ** 2
+    # `World.separate` may have lifted a body, but it does not turn it.
+    mismatch = 0.01 * (distance / radii[:, None]).min(axis=0) + turn.mean(axis=0)
+    body = jnp.where(
+        old.body >= 0, old.body, jnp.where(mismatch.min(axis=1) < 0.05, mismatch.argmin(axis=1), -1)
+    )
+
+    weights = unexplained.sum(axis=0)
+    chosen = systematic(key, weights / jnp.maximum(weights.sum(), 1), POINTS)
+    return Sightings(
+        body,
+        jnp.array(np.array([np.resize(each.turns, (GROUP, 4)) for each in symmetries]), float)[body],
+        jnp.array([each.spins for each in symmetries])[body],
+        jnp.array(np.array(long_axes), float)[body],
+        jnp.where(body >= 0, radii[0, body], radii[0].mean()),
+        jnp.where(body[:, None] >= 0, drawn[0, body, :3] - latent[0, :, :3], 0),
+        points[0, chosen],
+        rays[0, chosen],
+        weights.any(),
+    )
+
+
+def _unexplained(scorer: Scorer) -> tuple[Array, ...]:
+    """The points and rays of every observed depth image, and which lie in front of what was predicted."""
+    found = [(jnp.zeros((1, 3)), jnp.zeros((1, 3)), jnp.zeros(1))]
+    for site in scorer.observed:
+        residuals = Residuals.of(site)
+        if residuals and site.view is not None and jnp.shape(site.value) == site.view.size:
+            depth = jnp.nan_to_num(site.value)
+            nearer = (residuals.error < -UNEXPLAINED * residuals.sigma) | (residuals.error == depth)
+            nearer &= (depth > 0) & (residuals.weight > 0)
+            # A body shows in pixels that are side by side, and a stray reading does not.
+            patch = nearer & (jnp.roll(nearer, 1, axis=0) | jnp.roll(nearer, 1, axis=1))
+            found.append((*site.view.back_project(depth), patch.ravel().astype(float)))
+    return tuple(map(jnp.concatenate, zip(*found, strict=True)))
