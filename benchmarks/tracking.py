@@ -3,12 +3,13 @@
 The bodies slide on a slippery floor, and a spring pulls each to the middle so that they keep meeting. A screen hangs
 in front of the camera. Only episodes in which every body collides, and one is wholly hidden for at least 5 frames
 in a row but none for over 30 in all, are used. The tracker's guess of each start is 10 cm and 30° off,
-and it does not know the velocities.
+and it knows neither the velocities nor the friction.
 """
 
 import argparse
 import itertools
 import time
+import warnings
 
 import jax
 import jax.numpy as jnp
@@ -67,6 +68,7 @@ def truth():
 def tracker(guess):
     """The same physics, with the kicks and the forgiving sensor of the `track` experiment."""
     poses = numpyro.sample("poses", wm.NormalPose(guess, 0.07, 0.35).to_event(1))
+    friction = numpyro.sample("friction", dist.Uniform(0, 0.2))
 
     def step(scene, t):
         scene = kicked(scene, t, WORLD.dt)
@@ -74,7 +76,7 @@ def tracker(guess):
         numpyro.sample("depth", sensor(look(scene).depth, NOISE))
         return advance(scene)
 
-    wm.rollout(step, WORLD.scene(poses), FRAMES)
+    wm.rollout(step, WORLD.scene(poses, friction=friction), FRAMES)
 
 
 def episodes(seed, count):
@@ -106,33 +108,42 @@ def rough_guess(poses, rng):
 
 
 def track(record, method, rng):
-    """Frames per second, and each frame's error in metres and degrees, from only the frames up to it."""
+    """Frames per second, each frame's error in metres and degrees from only the frames up to it, and the friction."""
     guess = rough_guess(record["pose"][0], rng)
     start = time.perf_counter()
     live = method.start(tracker, key=jax.random.key(rng.integers(2**31)), args=(guess,))
+    rows = []
     for depth in record["depth"]:
         live.update({"depth": depth})
-    poses = live.posterior().draws["pose"]  # a lag of 1 freezes each row before the next frame comes
-    rate = FRAMES / (time.perf_counter() - start)
+        draws = live.posterior().draws
+        rows.append(draws["pose"][:, -1])
+    poses, rate = np.stack(rows, axis=1), len(rows) / (time.perf_counter() - start)
     found = np.array(
         [
-            [wm.queries.mean_pose(body, poses[::4, t, i]) for i, body in enumerate(BODIES)]
-            for t in range(FRAMES)
+            [wm.queries.mean_pose(body, poses[:, t, i]) for i, body in enumerate(BODIES)]
+            for t in range(len(rows))
         ]
     )
     angles = [
         wm.queries.rotation_error(body, found[:, i], record["pose"][:, i]) for i, body in enumerate(BODIES)
     ]
-    return rate, np.linalg.norm(found[..., :3] - record["pose"][..., :3], axis=-1), np.degrees(angles).T
+    distances = np.linalg.norm(found[..., :3] - record["pose"][..., :3], axis=-1)
+    return rate, distances, np.degrees(angles).T, np.quantile(draws["friction"], (0.05, 0.95))
 
 
 def report(records, method, seed):
     rng = np.random.default_rng(seed)
-    rates, distances, angles = map(
+    rates, distances, angles, intervals = map(
         np.array, zip(*(track(record, method, rng) for record in records), strict=True)
     )
     visible = np.array([record["visible"] for record in records])
     print(f"{len(records)} episodes, {np.median(rates):.1f} frames/s (slowest {rates.min():.1f})")
+    low, high = intervals.T
+    print(
+        f"friction's 90 % interval holds the truth in {np.sum((low <= SLIPPERY['friction']) & (SLIPPERY['friction'] <= high))}, "
+        f"and its median is {np.median(low):.3f} to {np.median(high):.3f}"
+    )
+    print(intervals.round(3).tolist(), ((distances > .05) & visible).sum(1).tolist())
     for i, body in enumerate(BODIES):
         each = np.median(distances[..., i], axis=1), np.median(angles[..., i], axis=1)
         print(
@@ -149,5 +160,6 @@ if __name__ == "__main__":
     parser.add_argument("--seed", type=int, default=0, help="the settings were chosen on seed 100")
     options = parser.parse_args()
     method, records = wm.SMC(64, moves=3, lag=1), episodes(options.seed, options.episodes)
-    track(records[0], method, np.random.default_rng(0))  # compiles
+    warnings.simplefilter("ignore", UserWarning)  # a lost body is counted
+    track({name: records[0][name][:3] for name in ("depth", "pose")}, method, np.random.default_rng(0))  # compiles
     report(records, method, options.seed)

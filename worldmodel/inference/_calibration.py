@@ -12,24 +12,28 @@ from typing import Any
 import jax
 import numpy as np
 from jaxtyping import Array
-from rich.console import Console
-from rich.progress import track
 from scipy.stats import kstest
 
 from .. import _checks as checks
 from .._episode import simulate
+from .._symmetry import Symmetry
 from ..batching import unstack
 from ._amortized import Amortized
 from ._conditioning import check_names
 from ._entry import Method, infer
 from ._model import model_of
-from ._posterior import numpy_generator
-from ._sites import comparable
+from ._posterior import InferenceError, numpy_generator
+from ._problem import Problem
+from ._progress import bar
+from ._placements import symmetries_of
 
 
 @dataclass(frozen=True, repr=False)
 class Calibration:
-    """For each latent site, arrays whose first axis is the trial. Of a quaternion, the squares are compared.
+    """For each latent site, arrays whose first axis is the trial.
+
+    A pose is compared by its position, and then by the angle and the rotation vector from the posterior's mean rotation,
+    in radians and up to the symmetry of the body that is drawn there.
 
     Attributes:
         ranks: The share of the posterior that lies below the truth.
@@ -84,30 +88,26 @@ def calibrate(
         simulate(truth or episode, jax.random.split(truth_key, checks.count("trials", trials)), args)
     )
     rng, rows, warned = numpy_generator(tie_key), [], []
-    console = Console(stderr=True)
-    for record, trial_key in zip(
-        track(records, "Calibrating", console=console, transient=True, disable=not console.is_terminal),
-        jax.random.split(key, trials),
-        strict=True,
-    ):
-        cut = {
-            name: record[name][:steps] if name in model.looped else record[name]
-            for name in sorted(model.sites.keys() & record)
-        }
-        with warnings.catch_warnings(action="ignore", category=UserWarning):
-            posterior = infer(
-                episode, {name: cut[name] for name in observe}, method, key=trial_key, args=args
-            )
-        if isinstance(method, Amortized):
-            method = posterior.network
-        warned += posterior.diagnostics["warnings"][:1]
-        rows.append(
-            {
-                name: _compare(model.sites[name].kind, draws, cut[name], rng)
-                for name, draws in posterior.draws.items()
-                if name in cut
+    with bar("Calibrating") as report, warnings.catch_warnings(action="ignore", category=UserWarning):
+        for record, trial_key in zip(records, jax.random.split(key, trials), strict=True):
+            cut = {
+                name: record[name][:steps] if name in model.looped else record[name]
+                for name in sorted(model.sites.keys() & record)
             }
-        )
+            observed = {name: cut[name] for name in observe}
+            try:
+                posterior = infer(episode, observed, method, key=trial_key, args=args)
+            except InferenceError as error:  # leaving out the hard trials would flatter the method
+                posterior = error.posterior
+            if not rows:
+                symmetries = symmetries_of(Problem.of(episode, observed, args))
+            if isinstance(method, Amortized):
+                method = posterior.network
+            warned += posterior.diagnostics["warnings"][:1]
+            found = {name: (draws, cut[name]) for name, draws in posterior.draws.items() if name in cut}
+            found |= {name: _about_mean(*found[name], symmetries[name]) for name in symmetries.keys() & found}
+            rows.append({name: _compare(*pair, rng) for name, pair in found.items()})
+            report(len(rows) / trials, f"trial {len(rows)} of {trials}")
     if warned:
         warnings.warn(f"{len(warned)} of {trials} trials warned. The first: {warned[0]}", stacklevel=2)
     return Calibration(
@@ -115,10 +115,20 @@ def calibrate(
     )
 
 
-def _compare(
-    kind: str, draws: np.ndarray, truth: np.ndarray, rng: np.random.Generator
-) -> tuple[np.ndarray, ...]:
-    draws, truth = comparable(kind, draws), comparable(kind, truth)
+def _about_mean(
+    draws: np.ndarray, truth: np.ndarray, symmetries: list[Symmetry]
+) -> tuple[np.ndarray, np.ndarray]:
+    """Poses with each rotation as its angle and rotation vector from the posterior's mean, up to symmetry."""
+    poses = np.concatenate([draws, truth[None]], dtype=float).reshape(len(draws) + 1, -1, 7)
+    for index in range(poses.shape[1]):
+        symmetry, quaternions = symmetries[index % len(symmetries)], poses[:, index, 3:]
+        vectors = symmetry.rotation_vectors(quaternions, symmetry.mean(quaternions[:-1]))
+        poses[:, index, 3:] = np.column_stack([np.linalg.norm(vectors, axis=1), vectors])
+    return poses[:-1].reshape(draws.shape), poses[-1].reshape(truth.shape)
+
+
+def _compare(draws: np.ndarray, truth: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, ...]:
+    draws, truth = np.asarray(draws, float), np.asarray(truth, float)
     # Ties are broken at random, so that a discrete site's ranks are uniform too.
     below = (draws < truth).sum(axis=0) + rng.random(truth.shape) * ((draws == truth).sum(axis=0) + 1)
     low, median, high = np.quantile(draws, (0.05, 0.5, 0.95), axis=0)

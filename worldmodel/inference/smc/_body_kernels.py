@@ -70,7 +70,10 @@ class Exchange:
             flip,
             pose.quaternion_inverse(axes),
         )
-        new = pose.make(old[::-1, :, :3], unit(reduce(pose.quaternion_multiply, turns)))
+        # It is their visible surfaces that should change places.
+        radii, ray = group.sightings.radius[pair], group.sightings.rays.mean(axis=0)[None, None]
+        positions = old[::-1, :, :3] + BEHIND * (radii - radii[::-1])[..., None] * ray
+        new = pose.make(positions, unit(reduce(pose.quaternion_multiply, turns)))
         return group.symmetric(
             group.points.at[_each(at), at].set(jnp.where(group.active[at].all(axis=0)[None], new, old))
         )

@@ -10,6 +10,8 @@ from jaxtyping import Array
 from .._conditioning import Data
 from ._residuals import Misfit, Surprise, surprises, worst_misfit
 from ._sampler import Sampler, State
+from ._sightings import suspects
+from ._target import BASE, ROBUST
 
 CLEAR_GAP = 10.0  # in log density, between a fit and a clearly better one
 CLEAR_DISAGREEMENT = 1.6  # times what chance allows
@@ -21,74 +23,81 @@ class Survey(NamedTuple):
 
     Attributes:
         coordinates: Of the static latents and the newest step, in units of their prior deviation.
-        surprises: Of the best particle, for the static part and any newest step.
+        score: The particles' mean log density with heavy tails, so that one stray pixel does not decide it.
+        surprises, suspects: Of the best particle: for the static part and any newest step, and for each pose.
     """
 
     coordinates: Array
     log_densities: Array
     watched: Array
-    impossible: Array
+    score: Array
     surprises: list[dict[str, Surprise]]
+    suspects: Array
 
 
 def survey(sampler: Sampler, state: State, leader: State, data: Data) -> Survey:
     """All islands are put in the chart of one, so that their coordinates can be compared."""
     space, chart, densities = sampler.space, sampler.chart(leader), sampler.log_density(state)
-    coordinates = (
-        chart.coordinates(space, state.particles.point) / jnp.where(leader.spread, leader.spread, 1)[None]
-    )
+    coordinates = chart.coordinates(space, state.particles.point) / jnp.where(leader.spread, leader.spread, 1)[None]
     watched = sampler.active(leader) & (chart.free(space) | space.discrete)
+    score = state.particles.terms[..., [BASE, ROBUST]].sum(axis=(1, 2)).mean()
     best = jax.tree.map(lambda leaf: leaf[densities.argmax()], state.particles)
-    found = [surprises(scorer) for scorer in sampler.target.scorers(best, state.time, data, state.key)]
-    current = space.age <= 0
-    return Survey(coordinates[:, current], densities, watched[current], state.impossible, found)
+    scorers, current = sampler.target.scorers(best, state.time, data, state.key), space.age <= 0
+    return Survey(
+        coordinates[:, current],
+        densities,
+        watched[current],
+        jnp.where(state.impossible, -jnp.inf, score),
+        list(map(surprises, scorers)),
+        suspects(scorers, state.sightings),
+    )
 
 
 class Verdict(NamedTuple):
     """How the islands did at one step.
 
     Attributes:
-        disagreement: The largest Kolmogorov–Smirnov distance between an island and the rest, over what chance allows.
-        coordinate: Where that is, or None if it is in the log density.
+        distances: For each coordinate and then the log density, the largest Kolmogorov–Smirnov distance between an
+            island and the rest, over what chance allows.
         misfits: The worst of each island, if the noise cannot explain it.
-        scores: The mean log density of each island, which is -inf if the step was impossible for it.
+        scores, suspects: Those of each island's `Survey`.
     """
 
-    disagreement: float
-    coordinate: int | None
+    distances: np.ndarray
     misfits: list[Misfit | None]
     scores: np.ndarray
+    suspects: np.ndarray
 
     @classmethod
     def of(cls, islands: list[list[Survey]], time: int, length: int) -> Self:
         """Each island has one survey for each time that its particles were drawn from."""
-        misfits = [_misfit(surveys[-1], time, length) for surveys in islands]
-        tables = [
-            [np.column_stack([each.coordinates, each.log_densities]) for each in some] for some in islands
-        ]
+        latest = [surveys[-1] for surveys in islands]
+        misfits = [_misfit(each, time, length) for each in latest]
+        tables = [[np.column_stack([each.coordinates, each.log_densities]) for each in some] for some in islands]
         values = np.nan_to_num(np.array(list(map(np.vstack, tables)), float), nan=-1e30, neginf=-1e30)
-        means = values.mean(axis=1)
-        gaps = np.ptp(means, axis=0)
-        watched = np.append(islands[0][0].watched, gaps[-1] > 1)
+        gaps = np.ptp(values.mean(axis=1), axis=0)
+        watched = np.append(latest[0].watched, gaps[-1] > 1)
         if all(misfits):  # the posterior of a wrong model is rough, and only where it lies means anything
             watched &= np.append(gaps[:-1] > COARSE, False)
-        distances = np.where(watched, _distances(values), 0)
-        worst, allowed = int(distances.argmax()), np.clip(4.5 / np.sqrt(values.shape[1]), 0.15, 0.55)
-        scores = np.where([surveys[0].impossible for surveys in islands], -np.inf, means[:, -1])
-        return cls(
-            float(distances[worst] / allowed), worst if worst < len(distances) - 1 else None, misfits, scores
-        )
+        distances = watched * _distances(values) / np.clip(4.5 / np.sqrt(values.shape[1]), 0.15, 0.55)
+        scores, suspects = (np.array([getattr(each, name) for each in latest]) for name in ("score", "suspects"))
+        return cls(distances, misfits, scores, suspects)
+
+    @property
+    def disagreement(self) -> float:
+        return float(self.distances.max())
 
     @property
     def unfit(self) -> list[int]:
-        """The islands that do not explain the data."""
-        return [index for index, misfit in enumerate(self.misfits) if misfit or self.scores[index] == -np.inf]
+        """The islands that do not explain the data, or that disagree with one that explains it clearly better."""
+        behind = (self.scores < self.scores.max() - CLEAR_GAP) & (self.disagreement >= CLEAR_DISAGREEMENT)
+        return np.flatnonzero(behind | (self.scores == -np.inf) | list(map(bool, self.misfits))).tolist()
 
     @property
     def is_split(self) -> bool:
         """Whether they disagree beyond doubt, as when only some have found the fit."""
-        behind = any(self.scores[index] < self.scores.max() - CLEAR_GAP for index in self.unfit)
-        return self.disagreement >= CLEAR_DISAGREEMENT or (behind and len(self.unfit) < len(self.scores))
+        behind = [index for index in self.unfit if self.scores[index] < self.scores.max() - CLEAR_GAP]
+        return self.disagreement >= CLEAR_DISAGREEMENT or (bool(behind) and not all(self.misfits))
 
 
 def _misfit(found: Survey, time: int, length: int) -> Misfit | None:

@@ -14,13 +14,14 @@ import numpy as np
 
 from .._conditioning import Data
 from .._progress import Report
-from ._checks import CLEAR_GAP, Verdict
+from ._checks import CLEAR_DISAGREEMENT, CLEAR_GAP, Verdict
 from ._residuals import Misfit
 from ._runner import Runner
 from ._sampler import COLD, Orders, State
-from ._target import EXACT
+from ._target import BASE, EXACT
 
 DEBUG = __import__("os").environ.get("DBG")
+PATIENCE = 3  # tries that find no better fit, or that are only for a slight disagreement
 RETRY_MOVES = 30  # a retry doubles at least this many
 LAGGED_RETRIES, LAGGED_REST = (
     2,
@@ -55,7 +56,7 @@ class Islands:
     seed: int
     time: int = 0
     islands: list[Island] = field(default_factory=list)
-    verdict: Verdict = field(default_factory=lambda: Verdict(0.0, None, [], np.zeros(0)))
+    verdict: Verdict = field(default_factory=lambda: Verdict(np.zeros(1), [], np.zeros(0), np.zeros(0)))
     misfits: list[tuple[Misfit, float]] = field(default_factory=list)
     retry_from: int = 0
     retries: int = 0
@@ -74,49 +75,22 @@ class Islands:
         moves = plan.moves if self.lagged else max(plan.moves, RETRY_MOVES)
         retries = min(plan.retries, LAGGED_RETRIES, plan.moves) if self.lagged else plan.retries
         for attempt in range(1, 1 + retries * (time >= self.retry_from)):
-            if not (failed := self._failed(verdict, final)) or stalled == 2:
+            if not (failed := self._failed(verdict, final)) or stalled >= PATIENCE + 2 * verdict.is_split:
                 break
-            if DEBUG:
-                print(
-                    "  t",
-                    time,
-                    "attempt",
-                    attempt - 1,
-                    f"{verdict.disagreement:.2f}",
-                    verdict.coordinate,
-                    verdict.scores.round(1),
-                    [m and round(m.excess) for m in verdict.misfits],
-                    self.simulated_steps,
-                )
-            starts, effort = self._retry(attempt, verdict, before, islands)
-            starts = [starts[index] for index in failed]
-            again = dict(
-                zip(failed, self._run(starts, data, Orders(time, final, moves, effort), report), strict=True)
-            )
-            tried = [again.get(index, island) for index, island in enumerate(islands)]
+            if attempt > PATIENCE and not (verdict.unfit or verdict.is_split):
+                break
+            if DEBUG: print("  t", time, "attempt", attempt - 1, f"{verdict.disagreement:.2f}", verdict.distances.argmax(), verdict.scores.round(1), [m and round(m.excess) for m in verdict.misfits], verdict.suspects.astype(int).tolist(), self.simulated_steps)
+            orders = Orders(time, final, moves, 2 ** (attempt if self.lagged else attempt // 2))
+            starts = [self._restart(index, attempt, verdict, before, islands[index][-1], data) for index in failed]
+            again = dict(zip(failed, self._run(starts, data, orders, report), strict=True))
+            tried = [_with_evidence(again[i], old[-1]) if i in again else old for i, old in enumerate(islands)]
             new = self._judge(tried, data, time)
             # Tries that find nothing better say that the model is at fault.
-            stalled = (stalled + 1) * (
-                all(new.misfits) and new.scores.max() < verdict.scores.max() + CLEAR_GAP
-            )
-            worse = [
-                bool(new.scores[i] < verdict.scores[i] - CLEAR_GAP) and i in new.unfit
-                for i in range(len(tried))
-            ]
+            stalled = (stalled + 1) * bool(all(new.misfits) and (new.scores < verdict.scores + 3 * CLEAR_GAP).all())
+            worse = [index in new.unfit and new.scores[index] < score for index, score in enumerate(verdict.scores)]
             islands = [old if keep else each for old, each, keep in zip(islands, tried, worse, strict=True)]
             verdict, self.retries = self._judge(islands, data, time) if any(worse) else new, self.retries + 1
-        if DEBUG:
-            print(
-                "  t",
-                time,
-                "end",
-                f"{verdict.disagreement:.2f}",
-                verdict.coordinate,
-                verdict.scores.round(1),
-                [m and round(m.excess) for m in verdict.misfits],
-                self.simulated_steps,
-                [(int(s[-1].counts.stages), int(s[-1].counts.sweeps)) for s in islands],
-            )
+        if DEBUG: print("  t", time, "end", f"{verdict.disagreement:.2f}", verdict.distances.argmax(), verdict.scores.round(1), [m and round(m.excess) for m in verdict.misfits], self.simulated_steps, [(int(s[-1].counts.stages), int(s[-1].counts.sweeps)) for s in islands])
         self._settle(islands, verdict, time)
 
     def predicted(self, data: Data) -> list[State]:
@@ -144,17 +118,33 @@ class Islands:
             everyone if verdict.is_split or (final and verdict.disagreement >= 1) else []
         )
 
-    def _retry(
-        self, attempt: int, verdict: Verdict, before: list[State | None], islands: list[Island]
-    ) -> tuple[list[State | None], int]:
-        """Where each island starts again, and with what effort. The cheapest cure comes first."""
-        if not verdict.unfit and (attempt == 1 or not verdict.is_split):
-            return [_unmixed(island[-1]) for island in islands], 2 ** (attempt - 1)
-        if attempt == 1:
-            return before, 2
-        if attempt == 2 or self.lagged or not self.islands:
-            return [before[int(verdict.scores.argmax())]] * len(before), 2 ** (attempt - (not verdict.unfit))
-        return [None] * len(before), 2 ** (attempt - 2)  # the cause may lie in an earlier step
+    def _restart(
+        self, index: int, attempt: int, verdict: Verdict, before: list[State | None], now: State, data: Data
+    ) -> State | None:
+        """Where an island starts again, or None for the prior. The cheapest cure comes first."""
+        if index not in verdict.unfit and (attempt == 1 or not verdict.is_split):
+            return _unmixed(now)
+        if self.lagged or (self.islands and attempt <= 2 + (index not in verdict.unfit)):
+            return before[index if attempt == 1 else int(verdict.scores.argmax())]
+        # The cause may lie in an earlier step, and may be only a few of the bodies.
+        poses = self.runner.sampler.space.poses[: len(verdict.suspects[index])]
+        disputed = verdict.distances[poses].max(axis=1) >= CLEAR_DISAGREEMENT
+        doubtful = verdict.suspects[index] if verdict.misfits[index] else disputed
+        if (attempt % 4 or not verdict.misfits[index]) and doubtful.any() and not doubtful.all() and not now.impossible:
+            return self._redrawn(now, poses[doubtful], poses[~doubtful], data)
+        return None
+
+    def _redrawn(self, state: State, doubtful: np.ndarray, sound: np.ndarray, data: Data) -> State:
+        """Some poses from the prior, to be tempered again while the others are held: a block Gibbs update by SMC."""
+        prior = np.asarray(self.runner.init(self._keys(1)[0], data, _arrays(Orders(0, False, 0))).particles.point)
+        state = jax.tree.map(np.array, _unmixed(state._replace(key=None)))._replace(key=state.key)
+        static = doubtful[self.runner.sampler.space.age[doubtful] < 0]
+        state.particles.point[:, static] = prior[:, static]
+        state.particles.terms[..., BASE] = -np.inf  # so that any first move is accepted, and scores them
+        state.held[:], state.held[sound] = False, True
+        state.new[:], state.tuning.fit.weights[:] = True, 0
+        state.log_evidence[...] = np.nan
+        return state._replace(temperature=np.zeros_like(state.temperature), stage=np.zeros_like(state.stage))
 
     def _settle(self, islands: list[Island], verdict: Verdict, time: int) -> None:
         if verdict.scores.max() == -np.inf:
@@ -229,6 +219,14 @@ class Islands:
         rng = np.random.default_rng(self.seed)
         self.seed = int(rng.integers(2**63))
         return rng.integers(2**32, size=(count, 2), dtype=np.uint32)
+
+
+def _with_evidence(island: Island, old: State) -> Island:
+    """Tempering some poses again gives no evidence. Take the old estimate, as if its mode were as wide as the new one."""
+    if not np.isnan(island[-1].log_evidence):
+        return island
+    now, then = (np.asarray(each.particles.terms)[..., [BASE, EXACT]].sum(axis=(1, 2)).mean() for each in (island[-1], old))
+    return [state._replace(log_evidence=np.asarray(old.log_evidence) + (now - then)) for state in island]
 
 
 def _unmixed(state: State) -> State:

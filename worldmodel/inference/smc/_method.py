@@ -42,10 +42,10 @@ KERNELS = (
     Redraw(),
 )
 MAX_PARTICLES = 10_000_000
-MAX_RETRIES = 10
+MAX_RETRIES = 20
 SMALLEST_ISLAND = 32  # which is also how many samples the default physics steps at once
 # The autocorrelations at which moves stop, after a stage and at the end. Images are dear, so they get fewer moves.
-THRIFTY, THOROUGH = (0.4, 0.25), (0.1, 0.03)
+THRIFTY, THOROUGH = (0.4, 0.15), (0.1, 0.03)
 CHUNK_NUMBERS = 2**18  # observed numbers in one step of one chunk
 
 
@@ -66,7 +66,7 @@ class SMC:
             observed dict that samples some of those sites by name.
         step_proposal: Likewise for the latents of a step: a function of the carry and that step's observed row.
         kernels: The moves. By default, those of `smc.KERNELS` that suit the model's sites.
-        retries: How often a step may be tried again, each time with twice the moves.
+        retries: How often a step may be tried again, with twice the moves at every second try.
     """
 
     particles: int | None = None
@@ -76,7 +76,7 @@ class SMC:
     proposal: Any = None
     step_proposal: Callable[[Any, dict[str, Array]], Any] | None = None
     kernels: Sequence[Kernel] | None = None
-    retries: int = 4
+    retries: int = 8
 
     def __post_init__(self) -> None:
         if self.particles is not None and checks.count("particles", self.particles, MAX_PARTICLES) < 8:

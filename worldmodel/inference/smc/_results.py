@@ -109,8 +109,8 @@ def _disagreement(islands: Islands) -> list[str]:
     if islands.lagged or (verdict.disagreement < 1 and not verdict.is_split):
         return []
     about = "how well the data can be explained"
-    if verdict.coordinate is not None:
-        about = islands.runner.sampler.space.name(verdict.coordinate)
+    if verdict.distances[:-1].max() >= 1:
+        about = islands.runner.sampler.space.name(int(verdict.distances[:-1].argmax()))
     return [
         f"SMC's {islands.plan.islands} islands disagree about {about} after {islands.retries} retries, so this "
         "posterior may be wrong. Use more particles or retries, a proposal, or a likelihood that allows for more error."

@@ -37,6 +37,7 @@ EFFECTIVE_SHARE = 0.5
 MAX_STAGES = 300  # for one step
 FINAL_MOVES = 3  # times as many as in a stage
 START_MOVES = 4  # likewise, before a lag freezes the episode's start for good
+RELEASE = 0.12  # the temperature by which bodies have found their pixels
 COLD = 2.0
 
 
@@ -89,6 +90,7 @@ class State(NamedTuple):
     Attributes:
         time: How many of the episode's steps have been taken in. It is -1 before the first replay.
         new: Which parts of the particles' terms are being tempered.
+        held: Coordinates that stay as they are while the temperature is low.
         stage, sweep: How many stages this step has had, and how many sweeps this stage.
         impossible: What was observed has no density at any particle.
         mean, spread: Of each coordinate when it was drawn.
@@ -100,6 +102,7 @@ class State(NamedTuple):
     time: Array
     temperature: Array
     new: Array
+    held: Array
     stage: Array
     sweep: Array
     impossible: Array
@@ -132,6 +135,7 @@ class Sampler:
             time=zero - 1,
             temperature=jnp.array(COLD, float),
             new=jnp.zeros(parts, bool),
+            held=jnp.zeros(space.size, bool),
             stage=zero,
             sweep=zero,
             impossible=jnp.array(False),
@@ -242,7 +246,8 @@ class Sampler:
         space = self.space
         static = (space.age < 0) & (space.parameters | (state.time <= space.window))
         in_window = (space.age >= 0) & (space.age < jnp.minimum(state.time, space.window))
-        return (static | in_window) & ((state.spread > 0) | space.discrete) & (self._seeded | ~space.seeds)
+        held = state.held & (state.temperature < RELEASE)
+        return (static | in_window) & ~held & ((state.spread > 0) | space.discrete) & (self._seeded | ~space.seeds)
 
     def _mixed(self, state: State) -> Array:
         """Whether this stage has had enough moves."""
@@ -305,6 +310,7 @@ class Sampler:
         return state._replace(
             particles=found,
             temperature=jnp.zeros(()),
+            held=jnp.zeros_like(state.held),
             stage=0 * state.stage,
             sweep=jnp.full_like(state.sweep, 2**30),  # the last step's moves are over
             mean=jnp.where(drawn, mean, state.mean),

@@ -3,7 +3,8 @@
 Nothing here decides what is sampled: it only shapes proposals, so a wrong guess costs time and not correctness.
 """
 
-from typing import NamedTuple
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +14,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from ..._symmetry import Symmetry
 from .._conditioning import Data
+from .._placements import bodies_placed
 from .._scoring import Scorer
 from ._residuals import Residuals
 from ._space import Space
@@ -20,6 +22,8 @@ from ._target import Particle, Target
 
 POINTS = 48
 UNEXPLAINED = 4.0  # deviations in front of the prediction
+REACH = 2.2  # radii, within which a pixel may be of a body
+LEAST_SHOWN = 5  # pixels
 GROUP = 24  # the most symmetries that a shape has
 
 
@@ -69,9 +73,7 @@ def look(
     space, symmetries, long_axes = target.space, [], []
 
     def one(particle: Particle) -> tuple[Array, Array, tuple[Array, ...]] | None:
-        scorers = target.scorers(particle, time, data, model_key)
-        scorer = next((each for each in reversed(scorers) if each.view is not None), None)
-        if scorer is None:
+        if (scorer := _last_to_render(target.scorers(particle, time, data, model_key))) is None:
             return None
         symmetries.extend([*scorer.view.symmetries, Symmetry()])
         long_axes.extend([*scorer.view.long_axes, (1, 0, 0, 0)])
@@ -81,14 +83,7 @@ def look(
         return old
     drawn, radii, (points, rays, unexplained) = seen
     latent = some.point[:, space.poses[: space.current]]
-    distance = jnp.linalg.norm(latent[:, :, None, :3] - drawn[:, None, :, :3], axis=-1)
-    turn = 1 - (latent[:, :, None, 3:] * drawn[:, None, :, 3:]).sum(axis=-1) ** 2
-    # `World.separate` may have lifted a body, but it does not turn it.
-    mismatch = 0.01 * (distance / radii[:, None]).min(axis=0) + turn.mean(axis=0)
-    body = jnp.where(
-        old.body >= 0, old.body, jnp.where(mismatch.min(axis=1) < 0.05, mismatch.argmin(axis=1), -1)
-    )
-
+    body = jnp.where(old.body >= 0, old.body, bodies_placed(latent, drawn, radii))
     weights = unexplained.sum(axis=0)
     chosen = systematic(key, weights / jnp.maximum(weights.sum(), 1), POINTS)
     return Sightings(
@@ -104,16 +99,41 @@ def look(
     )
 
 
-def _unexplained(scorer: Scorer) -> tuple[Array, ...]:
-    """The points and rays of every observed depth image, and which lie in front of what was predicted."""
-    found = [(jnp.zeros((1, 3)), jnp.zeros((1, 3)), jnp.zeros(1))]
+def suspects(scorers: list[Scorer], sightings: Sightings) -> Bool[Array, " poses"]:
+    """The poses whose bodies lie near pixels that are not explained, or do not show at all."""
+    scorer = _last_to_render(scorers)
+    if scorer is None or not len(sightings.body):
+        return jnp.zeros(len(sightings.body), bool)
+    centers, reach = scorer.view.poses[sightings.body, :3], REACH * sightings.radius
+    shown = surplus = jnp.zeros(len(reach))
+    for view, depth, residuals in _depth_images(scorer):
+        predicted = depth - residuals.error
+        points = jnp.stack([view.back_project(image)[0] for image in (depth, predicted)])
+        near = jnp.linalg.norm(points[:, :, None] - centers[None, None], axis=-1) < reach[None, None]
+        stray = (jnp.abs(residuals.error) > (UNEXPLAINED + 1) * residuals.sigma) & (residuals.surprise().weight > 0)
+        shown += near[1].sum(axis=0)
+        surplus += (stray - 3 * residuals.outliers).ravel() @ near.any(axis=0).astype(float)
+    return (surplus > 0) | (shown < LEAST_SHOWN)
+
+
+def _last_to_render(scorers: list[Scorer]) -> Scorer | None:
+    return next((scorer for scorer in reversed(scorers) if scorer.view is not None), None)
+
+
+def _depth_images(scorer: Scorer) -> Iterator[tuple[Any, Array, Residuals]]:
     for site in scorer.observed:
         residuals = Residuals.of(site)
         if residuals and site.view is not None and jnp.shape(site.value) == site.view.size:
-            depth = jnp.nan_to_num(site.value)
-            nearer = (residuals.error < -UNEXPLAINED * residuals.sigma) | (residuals.error == depth)
-            nearer &= (depth > 0) & (residuals.weight > 0)
-            # A body shows in pixels that are side by side, and a stray reading does not.
-            patch = nearer & (jnp.roll(nearer, 1, axis=0) | jnp.roll(nearer, 1, axis=1))
-            found.append((*site.view.back_project(depth), patch.ravel().astype(float)))
+            yield site.view, jnp.nan_to_num(site.value), residuals
+
+
+def _unexplained(scorer: Scorer) -> tuple[Array, ...]:
+    """The points and rays of every observed depth image, and which lie in front of what was predicted."""
+    found = [(jnp.zeros((1, 3)), jnp.zeros((1, 3)), jnp.zeros(1))]
+    for view, depth, residuals in _depth_images(scorer):
+        nearer = (residuals.error < -UNEXPLAINED * residuals.sigma) | (residuals.error == depth)
+        nearer &= (depth > 0) & (residuals.weight > 0)
+        # A body shows in pixels that are side by side, and a stray reading does not.
+        patch = nearer & (jnp.roll(nearer, 1, axis=0) | jnp.roll(nearer, 1, axis=1))
+        found.append((*view.back_project(depth), patch.ravel().astype(float)))
     return tuple(map(jnp.concatenate, zip(*found, strict=True)))
