@@ -2,7 +2,7 @@
 PYTHON ?= python3
 UV := $(or $(shell command -v uv),.tools/bin/uv)
 RUN := $(UV) run --locked
-BENCHMARKS := episode unstack rendering physics tracking ragged scale slide sbibm leaks
+BENCHMARKS := episode unstack rendering physics invert tracking ragged scale slide sbibm leaks
 
 .PHONY: demo test test-jax lint benchmarks gpu
 
@@ -23,7 +23,7 @@ lint: | $(UV)
 	$(RUN) mypy
 	$(RUN) lint-imports
 
-benchmarks:  ## About an hour. One that fails does not stop the rest.
+benchmarks:  ## About two hours. One that fails does not stop the rest.
 	$(MAKE) --keep-going --jobs=1 $(BENCHMARKS:%=benchmark-%)
 
 benchmark-sbibm: | $(UV)

@@ -13,6 +13,7 @@ and friction is within 4.5 deviations. Positions are judged after `separate`.
 
 import argparse
 import resource
+import tempfile
 import time
 import warnings
 from pathlib import Path
@@ -23,11 +24,10 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
+import trimesh
 from inference_models import CAMERA
 
 import worldmodel as wm
-from worldmodel import SMC
-import os
 
 CRATE = wm.Body.box("crate", size=(0.2, 0.15, 0.1), mass=1.0)
 PILL = wm.Body.capsule("pill", radius=0.06, length=0.2)
@@ -66,7 +66,7 @@ def episode_of(bodies, policy=None):
 
 def truths(episode, options, count):
     keys = jax.random.split(jax.random.key(options.seed), options.truths or count)
-    return list(enumerate(wm.unstack(wm.simulate(episode, keys))))[options.skip :]
+    return list(enumerate(wm.unstack(wm.simulate(episode, keys))))
 
 
 def solve(episode, depth, index, method=None):
@@ -75,7 +75,7 @@ def solve(episode, depth, index, method=None):
     with warnings.catch_warnings(action="ignore"):
         try:
             posterior, raised = (
-                wm.infer(episode, {"depth": depth}, method or SMC(), key=jax.random.key(index)),
+                wm.infer(episode, {"depth": depth}, method, key=jax.random.key(index)),
                 False,
             )
         except wm.inference.InferenceError as error:
@@ -171,10 +171,6 @@ def policy(options):
 
 
 def tutorial(options):
-    import tempfile
-
-    import trimesh
-
     with tempfile.TemporaryDirectory() as folder:
         trimesh.creation.box((200, 160, 100)).export(path := Path(folder) / "block.stl")
         world = wm.World([wm.Body.mesh("block", path, scale=0.001), wm.Body.sphere("pin", radius=0.08)])
@@ -191,7 +187,7 @@ def tutorial(options):
 
     right = []
     for index, truth in truths(episode, options, 10):
-        posterior, raised, _ = solve(episode, truth["depth"][:6], index, SMC(64))
+        posterior, raised, _ = solve(episode, truth["depth"][:6], index, wm.SMC(64))
         right.append(compare(posterior.draws["friction"], truth["friction"])[0] and not raised)
     print(f"right in {sum(right)} of {len(right)}")
 
@@ -223,7 +219,6 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("parts", nargs="*", default=list(parts))
     parser.add_argument("--truths", type=int)
-    parser.add_argument("--skip", type=int, default=0)
     parser.add_argument("--seed", type=int, default=0, help="the sampler was tuned on seed 100")
     parser.add_argument("--verbose", action="store_true")
     options = parser.parse_args()

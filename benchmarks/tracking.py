@@ -143,7 +143,6 @@ def report(records, method, seed):
         f"friction's 90 % interval holds the truth in {np.sum((low <= SLIPPERY['friction']) & (SLIPPERY['friction'] <= high))}, "
         f"and its median is {np.median(low):.3f} to {np.median(high):.3f}"
     )
-    print(intervals.round(3).tolist(), ((distances > .05) & visible).sum(1).tolist())
     for i, body in enumerate(BODIES):
         each = np.median(distances[..., i], axis=1), np.median(angles[..., i], axis=1)
         print(
@@ -161,5 +160,7 @@ if __name__ == "__main__":
     options = parser.parse_args()
     method, records = wm.SMC(64, moves=3, lag=1), episodes(options.seed, options.episodes)
     warnings.simplefilter("ignore", UserWarning)  # a lost body is counted
-    track({name: records[0][name][:3] for name in ("depth", "pose")}, method, np.random.default_rng(0))  # compiles
+    track(
+        {name: records[0][name][:3] for name in ("depth", "pose")}, method, np.random.default_rng(0)
+    )  # compiles
     report(records, method, options.seed)

@@ -108,7 +108,9 @@ class DepthNoise(Distribution):
 
         hit, distance = depth != 0, (value - depth) ** 2 * (0.5 / sigma**2)
         if set(self._faults) <= {"missing"}:
-            pixels = jnp.where(hit, jnp.log(peak + faults), jnp.log(faults + blank)) - jnp.where(reads, distance, 0)
+            pixels = jnp.where(hit, jnp.log(peak + faults), jnp.log(faults + blank)) - jnp.where(
+                reads, distance, 0
+            )
         else:
             in_front = anywhere(jnp.where(hit, depth, 1), sound * clutter) if "clutter" in self._faults else 0
             pixels = jnp.log(jnp.where(hit, peak * _bell(distance) + faults + in_front, faults + blank))

@@ -22,10 +22,10 @@ from ._amortized import Amortized
 from ._conditioning import check_names
 from ._entry import Method, infer
 from ._model import model_of
+from ._placements import symmetries_of
 from ._posterior import InferenceError, numpy_generator
 from ._problem import Problem
 from ._progress import bar
-from ._placements import symmetries_of
 
 
 @dataclass(frozen=True, repr=False)

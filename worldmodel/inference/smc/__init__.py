@@ -1,6 +1,6 @@
 """Sequential Monte Carlo: a tempered sampler, which over a rollout is a particle filter."""
 
-from ._body_kernels import Exchange, Redraw, Swap, Symmetries, Turn
+from ._body_kernels import Exchange, Nudge, Redraw, Swap, Symmetries, Turn
 from ._kernels import CrankNicolson, DifferentialEvolution, DiscreteWalk, Metropolis, RandomWalk
 from ._method import KERNELS, SMC, Filter, Info, draws, init, step
 
@@ -12,6 +12,7 @@ __all__ = [
     "Exchange",
     "Info",
     "Metropolis",
+    "Nudge",
     "RandomWalk",
     "Redraw",
     "Swap",

@@ -14,11 +14,10 @@ from jaxtyping import Array
 from ... import pose
 from ..._symmetry import CUBE_ROTATIONS
 from ._kernels import Group, Proposed
-from ._sightings import GROUP, POINTS
+from ._sightings import BEHIND, GROUP, POINTS
 from ._space import Block, Space, unit
 
-# A body's origin lies about this many of its radii behind its visible surface, give or take the second.
-BEHIND, SCATTER = 0.7, 0.4
+SCATTER = 0.4  # radii, about where a body's origin should be
 # The shares of redraws that take all of the position from the data, all but the height, and none of it.
 FROM_DATA = np.array([0.6, 0.2, 0.2])
 
@@ -162,6 +161,25 @@ class Redraw:
         rotation = jnp.where(group.choices[2][:, None] < 0.5, unit(noise[:, 3:]), old[:, 3:])
         moved = group.points.at[:, at].set(pose.make(position, rotation))
         return moved, log_density(old[:, :3]) - log_density(position)
+
+
+@dataclass(frozen=True)
+class Nudge:
+    """What `Redraw` does, for a body that plain numbers place, such as a position or the kicks of process noise.
+
+    They change by what would take the body to an unexplained point, or by the opposite, which makes the move symmetric.
+    """
+
+    _share: ClassVar = 3.0
+    _is_local: ClassVar = False
+
+    def _variants(self, space: Space) -> list[Block]:
+        return [_block(space, space.vectors)] if len(space.vectors) else []
+
+    def _propose(self, space: Space, group: Group) -> Proposed:
+        size = jnp.where(group.choices[1] < 0.5, -1, 1) * (0.7 + 0.6 * group.choices[2])
+        steps = size[:, None] * group.sightings.nudges[group.pick(0, POINTS)] * group.mask[:, space.vectors]
+        return group.symmetric(group.points.at[:, space.vectors].add(steps))
 
 
 def _pairs(group: Group, count: int) -> Array:

@@ -8,13 +8,14 @@ import numpy as np
 from jaxtyping import Array
 
 from .._conditioning import Data
-from ._residuals import Misfit, Surprise, surprises, worst_misfit
+from ._residuals import FALSE_ALARMS, Misfit, Surprise, surprises, worst_misfit
 from ._sampler import Sampler, State
 from ._sightings import suspects
 from ._target import BASE, ROBUST
 
 CLEAR_GAP = 10.0  # in log density, between a fit and a clearly better one
 CLEAR_DISAGREEMENT = 1.6  # times what chance allows
+SECOND_LOOKS = 0.1  # the most chance of one at a step that is fitted well
 COARSE = 0.1  # of a coordinate's prior deviation
 
 
@@ -38,7 +39,9 @@ class Survey(NamedTuple):
 def survey(sampler: Sampler, state: State, leader: State, data: Data) -> Survey:
     """All islands are put in the chart of one, so that their coordinates can be compared."""
     space, chart, densities = sampler.space, sampler.chart(leader), sampler.log_density(state)
-    coordinates = chart.coordinates(space, state.particles.point) / jnp.where(leader.spread, leader.spread, 1)[None]
+    coordinates = (
+        chart.coordinates(space, state.particles.point) / jnp.where(leader.spread, leader.spread, 1)[None]
+    )
     watched = sampler.active(leader) & (chart.free(space) | space.discrete)
     score = state.particles.terms[..., [BASE, ROBUST]].sum(axis=(1, 2)).mean()
     best = jax.tree.map(lambda leaf: leaf[densities.argmax()], state.particles)
@@ -61,27 +64,33 @@ class Verdict(NamedTuple):
             island and the rest, over what chance allows.
         misfits: The worst of each island, if the noise cannot explain it.
         scores, suspects: Those of each island's `Survey`.
+        is_doubtful: Whether even the best fit is worth another look, though it may be no misfit.
     """
 
     distances: np.ndarray
     misfits: list[Misfit | None]
     scores: np.ndarray
     suspects: np.ndarray
+    is_doubtful: bool = False
 
     @classmethod
     def of(cls, islands: list[list[Survey]], time: int, length: int) -> Self:
         """Each island has one survey for each time that its particles were drawn from."""
         latest = [surveys[-1] for surveys in islands]
         misfits = [_misfit(each, time, length) for each in latest]
-        tables = [[np.column_stack([each.coordinates, each.log_densities]) for each in some] for some in islands]
+        tables = [
+            [np.column_stack([each.coordinates, each.log_densities]) for each in some] for some in islands
+        ]
         values = np.nan_to_num(np.array(list(map(np.vstack, tables)), float), nan=-1e30, neginf=-1e30)
         gaps = np.ptp(values.mean(axis=1), axis=0)
         watched = np.append(latest[0].watched, gaps[-1] > 1)
         if all(misfits):  # the posterior of a wrong model is rough, and only where it lies means anything
             watched &= np.append(gaps[:-1] > COARSE, False)
         distances = watched * _distances(values) / np.clip(4.5 / np.sqrt(values.shape[1]), 0.15, 0.55)
-        scores, suspects = (np.array([getattr(each, name) for each in latest]) for name in ("score", "suspects"))
-        return cls(distances, misfits, scores, suspects)
+        scores, suspects = (
+            np.array([getattr(each, name) for each in latest]) for name in ("score", "suspects")
+        )
+        return cls(distances, misfits, scores, suspects, _is_doubtful(latest[scores.argmax()]))
 
     @property
     def disagreement(self) -> float:
@@ -105,6 +114,12 @@ def _misfit(found: Survey, time: int, length: int) -> Misfit | None:
     tests = max(length, 1) * sum(len(sites) for _, sites in parts)
     misfits = [worst_misfit(name, step, each, tests) for step, sites in parts for name, each in sites.items()]
     return max((each for each in misfits if each.excess > 0), key=lambda each: each.excess, default=None)
+
+
+def _is_doubtful(found: Survey) -> bool:
+    """A forgiving likelihood hides a lost body from the strict test, so this takes back half of its `redundancy`."""
+    sites = (each._replace(weight=np.sqrt(each.weight)) for each in found.surprises[-1].values())
+    return any(worst_misfit("", None, each, 1).excess > np.log(FALSE_ALARMS / SECOND_LOOKS) for each in sites)
 
 
 def _distances(values: np.ndarray) -> np.ndarray:

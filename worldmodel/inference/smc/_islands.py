@@ -20,13 +20,10 @@ from ._runner import Runner
 from ._sampler import COLD, Orders, State
 from ._target import BASE, EXACT
 
-DEBUG = __import__("os").environ.get("DBG")
 PATIENCE = 3  # tries that find no better fit, or that are only for a slight disagreement
-RETRY_MOVES = 30  # a retry doubles at least this many
-LAGGED_RETRIES, LAGGED_REST = (
-    2,
-    4,
-)  # with a lag: the most for a step, and the steps without any after they fail
+RETRY_MOVES, LAGGED_MOVES = 30, 5  # the least that a retry allows in a stage, before its effort
+LAGGED_RETRIES = 2
+LAGGED_REST = 4  # steps without retries, after they have failed
 
 Island = list[State]
 """A population, at each time that draws were taken from it. The last is the present."""
@@ -68,29 +65,25 @@ class Islands:
 
     def advance(self, data: Data, time: int, final: bool, report: Report | None = None) -> None:
         """Take in the steps up to `time`, and try again with more effort until the checks pass or that is spent."""
-        plan, stalled = self.plan, 0
-        before: list[State | None] = [island[-1] for island in self.islands] or [None] * plan.islands
-        islands = self._run(before, data, Orders(time, final, plan.moves), report)
-        verdict = self._judge(islands, data, time)
-        moves = plan.moves if self.lagged else max(plan.moves, RETRY_MOVES)
-        retries = min(plan.retries, LAGGED_RETRIES, plan.moves) if self.lagged else plan.retries
-        for attempt in range(1, 1 + retries * (time >= self.retry_from)):
-            if not (failed := self._failed(verdict, final)) or stalled >= PATIENCE + 2 * verdict.is_split:
+        before: list[State | None] = [island[-1] for island in self.islands] or [None] * self.plan.islands
+        islands = self._run(before, data, Orders(time, final, self.plan.moves), report)
+        verdict, stalled = self._judge(islands, data, time), 0
+        for attempt, moves, effort in self._tries() if time >= self.retry_from else ():
+            failed, is_slight = self._failed(verdict, final), not (verdict.unfit or verdict.is_split)
+            if not failed or stalled >= PATIENCE + 2 * verdict.is_split or (is_slight and attempt > PATIENCE):
                 break
-            if attempt > PATIENCE and not (verdict.unfit or verdict.is_split):
-                break
-            if DEBUG: print("  t", time, "attempt", attempt - 1, f"{verdict.disagreement:.2f}", verdict.distances.argmax(), verdict.scores.round(1), [m and round(m.excess) for m in verdict.misfits], verdict.suspects.astype(int).tolist(), self.simulated_steps)
-            orders = Orders(time, final, moves, 2 ** (attempt if self.lagged else attempt // 2))
-            starts = [self._restart(index, attempt, verdict, before, islands[index][-1], data) for index in failed]
-            again = dict(zip(failed, self._run(starts, data, orders, report), strict=True))
-            tried = [_with_evidence(again[i], old[-1]) if i in again else old for i, old in enumerate(islands)]
+            starts = [self._restart(i, attempt, verdict, before, islands[i][-1], data) for i in failed]
+            tried, self.retries = list(islands), self.retries + 1
+            again = self._run(starts, data, Orders(time, final, moves, effort), report)
+            for index, island in zip(failed, again, strict=True):
+                tried[index] = _with_evidence(island, islands[index][-1])
             new = self._judge(tried, data, time)
             # Tries that find nothing better say that the model is at fault.
-            stalled = (stalled + 1) * bool(all(new.misfits) and (new.scores < verdict.scores + 3 * CLEAR_GAP).all())
-            worse = [index in new.unfit and new.scores[index] < score for index, score in enumerate(verdict.scores)]
-            islands = [old if keep else each for old, each, keep in zip(islands, tried, worse, strict=True)]
-            verdict, self.retries = self._judge(islands, data, time) if any(worse) else new, self.retries + 1
-        if DEBUG: print("  t", time, "end", f"{verdict.disagreement:.2f}", verdict.distances.argmax(), verdict.scores.round(1), [m and round(m.excess) for m in verdict.misfits], self.simulated_steps, [(int(s[-1].counts.stages), int(s[-1].counts.sweeps)) for s in islands])
+            is_better = (new.scores > verdict.scores + 3 * CLEAR_GAP).any()
+            stalled = 0 if is_better or not all(new.misfits) else stalled + 1
+            worse = [i for i in (failed if self.lagged else new.unfit) if new.scores[i] < verdict.scores[i]]
+            islands = [islands[index] if index in worse else island for index, island in enumerate(tried)]
+            verdict = self._judge(islands, data, time) if worse else new
         self._settle(islands, verdict, time)
 
     def predicted(self, data: Data) -> list[State]:
@@ -107,22 +100,29 @@ class Islands:
             float(np.asarray(island[-1].particles.terms)[:, age, EXACT].max()) for island in self.islands
         )
 
+    def _tries(self) -> list[tuple[int, int, int]]:
+        """The number of each, its moves, and its effort. A filter with a lag has little time for them."""
+        moves, retries = self.plan.moves, self.plan.retries
+        if self.lagged:
+            return [
+                (n, max(moves, LAGGED_MOVES), 2**n) for n in range(1, min(retries, LAGGED_RETRIES, moves) + 1)
+            ]
+        return [(n, max(moves, RETRY_MOVES), 2 ** (n // 2)) for n in range(1, retries + 1)]
+
     def _failed(self, verdict: Verdict, final: bool) -> list[int]:
         """The islands to try again. Slight disagreement can wait for the last step, as later moves may mend it."""
         everyone = list(range(self.plan.islands))
-        if (
-            self.lagged
-        ):  # their frozen steps differ, so only the fit can be judged, and one that fits can be copied
-            return everyone if verdict.unfit == everyone else []
-        return verdict.unfit or (
-            everyone if verdict.is_split or (final and verdict.disagreement >= 1) else []
-        )
+        if self.lagged:
+            # Their frozen steps differ, so only the fit can be judged. One that fits will replace the others.
+            return everyone if verdict.is_doubtful or verdict.unfit == everyone else []
+        disagree = verdict.is_split or (final and verdict.disagreement >= 1)
+        return verdict.unfit or (everyone if disagree else [])
 
     def _restart(
         self, index: int, attempt: int, verdict: Verdict, before: list[State | None], now: State, data: Data
     ) -> State | None:
         """Where an island starts again, or None for the prior. The cheapest cure comes first."""
-        if index not in verdict.unfit and (attempt == 1 or not verdict.is_split):
+        if not self.lagged and index not in verdict.unfit and (attempt == 1 or not verdict.is_split):
             return _unmixed(now)
         if self.lagged or (self.islands and attempt <= 2 + (index not in verdict.unfit)):
             return before[index if attempt == 1 else int(verdict.scores.argmax())]
@@ -130,13 +130,16 @@ class Islands:
         poses = self.runner.sampler.space.poses[: len(verdict.suspects[index])]
         disputed = verdict.distances[poses].max(axis=1) >= CLEAR_DISAGREEMENT
         doubtful = verdict.suspects[index] if verdict.misfits[index] else disputed
-        if (attempt % 4 or not verdict.misfits[index]) and doubtful.any() and not doubtful.all() and not now.impossible:
+        is_stuck = now.impossible or (verdict.misfits[index] and attempt % 4 == 0)
+        if doubtful.any() and not doubtful.all() and not is_stuck:
             return self._redrawn(now, poses[doubtful], poses[~doubtful], data)
         return None
 
     def _redrawn(self, state: State, doubtful: np.ndarray, sound: np.ndarray, data: Data) -> State:
         """Some poses from the prior, to be tempered again while the others are held: a block Gibbs update by SMC."""
-        prior = np.asarray(self.runner.init(self._keys(1)[0], data, _arrays(Orders(0, False, 0))).particles.point)
+        prior = np.asarray(
+            self.runner.init(self._keys(1)[0], data, _arrays(Orders(0, False, 0))).particles.point
+        )
         state = jax.tree.map(np.array, _unmixed(state._replace(key=None)))._replace(key=state.key)
         static = doubtful[self.runner.sampler.space.age[doubtful] < 0]
         state.particles.point[:, static] = prior[:, static]
@@ -154,11 +157,10 @@ class Islands:
                 "NaN, for every particle. Check the values, and that every scale is positive. If they are images, "
                 "allow for some outliers, as in DepthNoise(..., outliers=0.01)."
             )
-        unfit = verdict.unfit
-        best = max(range(len(islands)), key=lambda index: (index not in unfit, verdict.scores[index]))
-        lost = (verdict.scores == -np.inf) | [
-            self.lagged and i in unfit and best not in unfit for i in range(len(islands))
-        ]
+        best = int(verdict.scores.argmax())
+        lost = verdict.scores == -np.inf
+        if self.lagged:
+            lost |= verdict.scores < verdict.scores[best] - CLEAR_GAP
         self.islands = [islands[best if gone else index] for index, gone in enumerate(lost)]
         self.verdict, self.time = verdict, time
         if misfit := verdict.misfits[best]:
@@ -225,7 +227,10 @@ def _with_evidence(island: Island, old: State) -> Island:
     """Tempering some poses again gives no evidence. Take the old estimate, as if its mode were as wide as the new one."""
     if not np.isnan(island[-1].log_evidence):
         return island
-    now, then = (np.asarray(each.particles.terms)[..., [BASE, EXACT]].sum(axis=(1, 2)).mean() for each in (island[-1], old))
+    now, then = (
+        np.asarray(each.particles.terms)[..., [BASE, EXACT]].sum(axis=(1, 2)).mean()
+        for each in (island[-1], old)
+    )
     return [state._replace(log_evidence=np.asarray(old.log_evidence) + (now - then)) for state in island]
 
 

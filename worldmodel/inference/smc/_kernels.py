@@ -93,7 +93,11 @@ class RandomWalk:
 
     def _propose(self, space: Space, group: Group) -> Proposed:
         far, size, share, twist = group.choices[:4, :, None]
-        size = jnp.where(far < 0.25, group.scale**size, group.scale * 10 ** (size - 0.5))
+        # A step's noise may have long tails, which the deviation of a few draws does not show.
+        longest = np.where(space.age < 0, 1, 10)[None]
+        size = jnp.where(
+            far < 0.25, group.scale**size * longest ** (1 - size), group.scale * 10 ** (size - 0.5)
+        )
         luck = jnp.where(group.mask, group.uniform, 2)
         moves = group.mask & (luck <= jnp.maximum(luck.min(axis=1, keepdims=True), 2 * share**2))
         spread = jnp.where(space.turns[None], 6**twist, 1) * group.spread[None]

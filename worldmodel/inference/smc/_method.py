@@ -19,16 +19,16 @@ from .._posterior import Posterior, numpy_generator
 from .._problem import Problem
 from .._progress import Report, bar
 from .._scoring import Observation
-from ._body_kernels import Exchange, Redraw, Swap, Symmetries, Turn
+from ._body_kernels import Exchange, Nudge, Redraw, Swap, Symmetries, Turn
+from ._fit import GROUPS
 from ._islands import Islands, Plan
-from ._results import Rows, posterior_of, window_rows
-from ._runner import Runner
 from ._kernels import CrankNicolson, DifferentialEvolution, DiscreteWalk, Kernel, RandomWalk
 from ._residuals import IMAGE_SIZE
+from ._results import Rows, posterior_of, window_rows
+from ._runner import Runner
 from ._sampler import Orders, Sampler, Settings, State
-from ._fit import GROUPS
-from ._target import Target
 from ._space import parameter_sites
+from ._target import Target
 
 KERNELS = (
     RandomWalk(),
@@ -40,6 +40,7 @@ KERNELS = (
     Turn(),
     Symmetries(),
     Redraw(),
+    Nudge(),
 )
 MAX_PARTICLES = 10_000_000
 MAX_RETRIES = 20

@@ -31,12 +31,14 @@ from ._kernels import Kernel
 from ._schedule import GROUPS, Schedule, Sweep, Tuning
 from ._sightings import Sightings, look
 from ._space import SEEDS, Chart
-from ._target import BASE, EXACT, ROBUST, Normal, Particle, Target, Window
+from ._summary import SWEEPS, Normal, Samples
+from ._target import BASE, EXACT, ROBUST, Particle, Target, Window
 
 EFFECTIVE_SHARE = 0.5
 MAX_STAGES = 300  # for one step
 FINAL_MOVES = 3  # times as many as in a stage
 START_MOVES = 4  # likewise, before a lag freezes the episode's start for good
+LONG_SWEEP_EVERY = 3
 RELEASE = 0.12  # the temperature by which bodies have found their pixels
 COLD = 2.0
 
@@ -94,7 +96,7 @@ class State(NamedTuple):
         stage, sweep: How many stages this step has had, and how many sweeps this stage.
         impossible: What was observed has no density at any particle.
         mean, spread: Of each coordinate when it was drawn.
-        summaries: Of the static parameters, from before each step in the window.
+        summaries, samples: Of the static parameters: from before each step in the window, and after the newest.
         key: Turns the particles' seeds into the model's random draws.
     """
 
@@ -110,6 +112,7 @@ class State(NamedTuple):
     mean: Array
     spread: Array
     summaries: Normal
+    samples: Samples
     tuning: Tuning
     sightings: Sightings
     reference: Array
@@ -124,6 +127,7 @@ class Sampler:
     def __init__(self, target: Target, kernels: Sequence[Kernel], settings: Settings) -> None:
         self.target, self.space, self._schedule = target, target.space, Schedule(target.space, kernels)
         self.count, self._chunk, self.ahead, self._seeded, self._correlations = settings
+        self._alternates = target.lagged and target.space.window > 1 and target.space.step.size > 0
 
     def init(self, key: Array, data: Data, orders: Orders) -> State:
         space, (key, seed_key) = self.space, jax.random.split(key)
@@ -142,7 +146,8 @@ class Sampler:
             log_evidence=jnp.zeros(()),
             mean=jnp.zeros(space.size),
             spread=jnp.zeros(space.size),
-            summaries=Normal(jnp.zeros((parts, size)), jnp.zeros((parts, size, size))),
+            summaries=Normal(jnp.zeros((parts, size)), *jnp.zeros((2, parts, size, size))),
+            samples=Samples.of(particles.parameters),
             tuning=self._schedule.start(),
             sightings=Sightings.none(space),
             reference=jnp.zeros((len(space.poses), 4)).at[:, 0].set(1),
@@ -172,18 +177,33 @@ class Sampler:
     def step(self, key: Array, state: State, data: Data) -> State:
         """Take in the next step of the episode, or make one sweep of moves. Then temper as far as needs no moves."""
         propose_key, accept_key, temper_key = jax.random.split(key, 3)
-        extend = self._mixed(state) | state.orders.predict
-        state, sweep = jax.lax.cond(extend, self._grow, self._propose, propose_key, state)
+        extend = self._settled(state) | state.orders.predict
+        proposers, deciders, phase = (
+            [self._propose, self._grow],
+            [self._move, self._adopt],
+            extend.astype(int),
+        )
+        if self.target.learns:
+            proposers, deciders = (
+                [*proposers, partial(self._redraw_parameters, data)],
+                [*deciders, self._learn],
+            )
+            phase = jnp.where(self._mixed(state) & ~extend, 2, phase)
+        state, sweep = jax.lax.switch(phase, proposers, propose_key, state)
         # A step that is leaving the window is replayed once more, for the state after it.
         rows = jnp.minimum(state.time, self.space.window + extend)
-        summary = jax.tree.map(lambda each: each[jnp.maximum(rows - 1, 0)], state.summaries)
-        window = Window(state.time, rows, extend, summary)
+        old, anchor = state.particles, state.particles.anchor
+        if self._alternates:
+            short = (phase == 0) & self._is_short(state)
+            rows, anchor = jax.tree.map(partial(jnp.where, short), (1, old.latest), (rows, anchor))
+        window = Window(state.time, rows, extend, _summary(state, rows))
         found = self._map(
-            lambda start: self.target.replay(*start, window, data, state.key),
-            (sweep.points, state.particles.anchor),
+            lambda start: self.target.replay(*start, window, data, state.key), (sweep.points, anchor)
         )
+        if self._alternates:
+            found = jax.tree.map(partial(jnp.where, short), old.with_newest_step(found), found)
         state = _counted(state, replays=1, rendered=self.count * jnp.maximum(rows, 1))
-        state = jax.lax.cond(extend, self._adopt, self._accept, accept_key, state, sweep, found)
+        state = jax.lax.switch(phase, deciders, accept_key, state, sweep, found)
 
         stages = state.counts.stages
         state = jax.lax.while_loop(
@@ -196,8 +216,11 @@ class Sampler:
 
         def survey(state: State) -> State:
             some = jax.tree.map(lambda leaf: leaf[:: self.count // GROUPS], state.particles)
-            seen = look(self.target, state.sightings, some, state.time, data, state.key, temper_key)
-            state = _counted(state, rendered=GROUPS * bool(self.space.current))
+            rescore = partial(self.target.scorers, time=state.time, data=data, key=state.key)
+            seen = look(
+                self.space, rescore, state.sightings, some, state.spread * self.active(state), temper_key
+            )
+            state = _counted(state, rendered=GROUPS)
             state, best = (
                 state._replace(sightings=seen),
                 state.particles.point[self.log_density(state).argmax()],
@@ -207,8 +230,9 @@ class Sampler:
         return jax.lax.cond(state.counts.stages > stages, survey, lambda state: state, state)
 
     def done(self, state: State) -> Array:
-        settled = state.orders.predict | (self._mixed(state) & (state.temperature == COLD))
-        return state.impossible | (settled & (state.time >= state.orders.until))
+        return state.impossible | (
+            (state.orders.predict | self._settled(state)) & (state.time >= state.orders.until)
+        )
 
     def log_density(self, state: State, particles: Particle | None = None) -> Array:
         """Of the present target, less a constant."""
@@ -247,7 +271,21 @@ class Sampler:
         static = (space.age < 0) & (space.parameters | (state.time <= space.window))
         in_window = (space.age >= 0) & (space.age < jnp.minimum(state.time, space.window))
         held = state.held & (state.temperature < RELEASE)
-        return (static | in_window) & ~held & ((state.spread > 0) | space.discrete) & (self._seeded | ~space.seeds)
+        return (
+            (static | in_window)
+            & ~held
+            & ((state.spread > 0) | space.discrete)
+            & (self._seeded | ~space.seeds)
+        )
+
+    def _is_short(self, state: State) -> Array:
+        """With a lag, most sweeps move only the newest step, which needs no physics."""
+        return (state.time > self.space.window) & (state.counts.sweeps % LONG_SWEEP_EVERY > 0)
+
+    def _settled(self, state: State) -> Array:
+        """Whether the newest step has been taken in."""
+        learned = (state.time < 0) | (state.samples.sweeps >= SWEEPS * self.target.learns)
+        return self._mixed(state) & (state.temperature == COLD) & learned
 
     def _mixed(self, state: State) -> Array:
         """Whether this stage has had enough moves."""
@@ -284,13 +322,13 @@ class Sampler:
             state = state._replace(
                 mean=mean, spread=spread, tuning=state.tuning._replace(correlation=correlation)
             )
-        if self.target.lagged:
+        if self.target.learns:
             summaries = jax.tree.map(
                 lambda older, newest: jnp.roll(older, 1, axis=0).at[0].set(newest),
                 state.summaries,
-                _fit_normal(state.particles.parameters),
+                state.samples.summary(),
             )
-            state = state._replace(summaries=summaries)
+            state = state._replace(summaries=summaries, samples=Samples.of(state.particles.parameters))
         return state, Sweep(points, jnp.zeros(self.count), jnp.zeros(GROUPS, int))
 
     def _adopt(self, key: Array, state: State, sweep: Sweep, found: Particle) -> State:
@@ -320,32 +358,53 @@ class Sampler:
     def _slide(self, state: State, found: Particle) -> Particle:
         """Drop the step that has left the window, and score the parameters by the summary that includes it."""
         window, slides = self.space.window, state.time > self.space.window
-        summary = jax.tree.map(lambda each: each[window - 1], state.summaries)
-        static = (
-            jnp.zeros((self.count, 3))
-            .at[:, BASE]
-            .set(summary.log_density(found.parameters, found.log_volume))
-        )
+        static = jnp.zeros((self.count, 3))
+        if self.target.learns:
+            static = static.at[:, BASE].set(
+                _summary(state, window).log_density(found.parameters, found.log_volume)
+            )
         terms = found.terms.at[:, window].set(0).at[:, -1].set(static)
         return found._replace(anchor=found.second, terms=jnp.where(slides, terms, found.terms))
 
     def _propose(self, key: Array, state: State) -> tuple[State, Sweep]:
-        rows = jnp.minimum(state.time, self.space.window)
+        rows, active = jnp.minimum(state.time, self.space.window), self.active(state)
+        if self._alternates:
+            active &= (self.space.age == 0) | ~self._is_short(state)
         prior, points = (state.mean, state.spread), state.particles.point
         tuning, sweep = self._schedule.propose(
-            key, state.tuning, points, self.chart(state), state.sightings, prior, self.active(state), rows
+            key, state.tuning, points, self.chart(state), state.sightings, prior, active, rows
         )
         return state._replace(tuning=tuning), sweep
 
-    def _accept(self, key: Array, state: State, sweep: Sweep, found: Particle) -> State:
-        old, chart = state.particles, self.chart(state)
-        gain = self.log_density(state, found) - self.log_density(state) + sweep.log_ratio
+    def _redraw_parameters(self, data: Data, key: Array, state: State) -> tuple[State, Sweep]:
+        draws = _summary(state, jnp.minimum(state.time, self.space.window)).matched_draws(key, self.count)
+        points = jax.vmap(lambda *each: self.target.with_parameters(*each, data, state.key))(
+            state.particles.point, draws
+        )
+        return state, Sweep(points, jnp.zeros(self.count), jnp.zeros(GROUPS, int))
+
+    def _learn(self, key: Array, state: State, sweep: Sweep, found: Particle) -> State:
+        summary = _summary(state, jnp.minimum(state.time, self.space.window))
+        back, there = (
+            summary.log_density(each.parameters, each.log_volume) for each in (state.particles, found)
+        )
+        new, accept = self._metropolis(key, state, found, back - there)
+        return state._replace(particles=new, samples=state.samples.after(new.parameters, accept))
+
+    def _metropolis(
+        self, key: Array, state: State, found: Particle, log_ratio: Array
+    ) -> tuple[Particle, Array]:
+        old, gain = state.particles, self.log_density(state, found) - self.log_density(state) + log_ratio
         accept = (jnp.log(jax.random.uniform(key, gain.shape)) < gain) & (found.point != old.point).any(
             axis=1
         )
-        new = jax.tree.map(
+        return jax.tree.map(
             lambda a, b: jnp.where(jnp.expand_dims(accept, range(1, a.ndim)), a, b), found, old
-        )
+        ), accept
+
+    def _move(self, key: Array, state: State, sweep: Sweep, found: Particle) -> State:
+        old, chart = state.particles, self.chart(state)
+        new, accept = self._metropolis(key, state, found, sweep.log_ratio)
         before, after = jnp.split(chart.coordinates(self.space, jnp.vstack([old.point, new.point])), 2)
         counts = state.counts
         acceptance = jnp.where(counts.sweeps, 0.9 * counts.acceptance + 0.1 * accept.mean(), accept.mean())
@@ -408,17 +467,13 @@ class Sampler:
         return jax.lax.map(fn, particles, batch_size=self._chunk)
 
 
+def _summary(state: State, rows: Array | int) -> Normal:
+    """From before the newest so many steps."""
+    summary: Normal = jax.tree.map(lambda each: each[jnp.maximum(rows - 1, 0)], state.summaries)
+    return summary
+
+
 def _counted(state: State, **more: Any) -> State:
     totals = {name: getattr(state.counts, name) for name in more}
     totals = {name: total + jnp.asarray(more[name], total.dtype) for name, total in totals.items()}
     return state._replace(counts=state.counts._replace(**totals))
-
-
-def _fit_normal(values: Array) -> Normal:
-    """Widened by the error of its own estimate, which would otherwise build up from step to step unseen."""
-    count, size = values.shape
-    offsets = values - values.mean(axis=0, keepdims=True)
-    covariance = offsets.T @ offsets / (count - size - 2 if 4 * size <= count else count) * (1 + 4 / count)
-    variances = jnp.diag(jnp.diag(covariance))
-    covariance = covariance + 1e-5 * variances if 4 * size <= count else variances
-    return Normal(values.mean(axis=0), jnp.linalg.inv(covariance + 1e-30 * jnp.eye(size)))

@@ -15,6 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
+from ._body_kernels import Nudge
 from ._fit import GROUPS, Fit
 from ._kernels import CHOICES, Group, Kernel
 from ._sightings import Sightings
@@ -52,6 +53,7 @@ class Schedule:
         self._variant = np.array([index for _, each in found for index in range(len(each))])
         self._share = np.array([kernel._share for kernel in self._kernels])[self._kernel]
         self._is_local = np.array([kernel._is_local for kernel in self._kernels], bool)[self._kernel]
+        self._nudges = np.array([isinstance(kernel, Nudge) for kernel in self._kernels], bool)[self._kernel]
 
     def start(self) -> Tuning:
         hopes = 0.2 * self._masks / np.sqrt(self._masks.sum(axis=1, keepdims=True))
@@ -86,7 +88,7 @@ class Schedule:
         normal, luck = jax.scipy.special.ndtri(per_coordinate[: space.size].T), per_coordinate[space.size :].T
 
         chances = self._chances(
-            tuning, active & (chart.free(space) | space.discrete | space.seeds), active, rows
+            tuning, active & (chart.free(space) | space.discrete | space.seeds), active, rows, sightings
         )
         totals = jnp.cumsum(chances, axis=1)
         variants = (totals < pick_luck[:GROUPS, None] * totals[:, -1:]).sum(axis=1)
@@ -136,9 +138,10 @@ class Schedule:
         )
 
     def _chances(
-        self, tuning: Tuning, watched: Array, active: Array, rows: Array
+        self, tuning: Tuning, watched: Array, active: Array, rows: Array, sightings: Sightings
     ) -> Float[Array, "groups variants"]:
         usable, kernel = (self._masks & active[None]).any(axis=1), self._kernel
+        usable &= ~self._nudges | (sightings.found & sightings.nudges.any())
         # All the older steps together matter as much as the newest.
         worth = watched * jnp.where(self._space.age > 0, 1 / jnp.maximum(rows - 1, 1), 1)
         jumps = tuning.jumps * (usable & self._is_local)[:, None]

@@ -3,7 +3,7 @@
 Nothing here decides what is sampled: it only shapes proposals, so a wrong guess costs time and not correctness.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -13,15 +13,16 @@ from blackjax.smc.resampling import systematic
 from jaxtyping import Array, Bool, Float, Int
 
 from ..._symmetry import Symmetry
-from .._conditioning import Data
 from .._placements import bodies_placed
 from .._scoring import Scorer
 from ._residuals import Residuals
 from ._space import Space
-from ._target import Particle, Target
+from ._target import Particle
 
 POINTS = 48
 UNEXPLAINED = 4.0  # deviations in front of the prediction
+BEHIND = 0.7  # radii, by which a body's origin lies behind its visible surface
+DIFFERENCE = 0.1  # deviations
 REACH = 2.2  # radii, within which a pixel may be of a body
 LEAST_SHOWN = 5  # pixels
 GROUP = 24  # the most symmetries that a shape has
@@ -35,6 +36,7 @@ class Sightings(NamedTuple):
         turns, spins: Its `Symmetry`, with `turns` repeated to one length.
         travel: How far it has gone from its pose by the newest frame.
         rays: The direction in which each point was seen.
+        nudges: For each point, the least change in `Space.vectors` that would take some body to it.
         found: Whether there are any such points.
     """
 
@@ -46,11 +48,12 @@ class Sightings(NamedTuple):
     travel: Float[Array, "poses 3"]
     points: Float[Array, "points 3"]
     rays: Float[Array, "points 3"]
+    nudges: Float[Array, "points vectors"]
     found: Bool[Array, ""]
 
     @staticmethod
     def none(space: Space) -> "Sightings":
-        count, nowhere = space.current, jnp.zeros((POINTS if space.current else 0, 3))
+        count, nowhere = space.current, jnp.zeros((POINTS if space.current or len(space.vectors) else 0, 3))
         turns = jnp.zeros((count, GROUP, 4)).at[..., 0].set(1)
         body, spins = jnp.full(count, -1, int), jnp.zeros(count, int)
         return Sightings(
@@ -62,30 +65,39 @@ class Sightings(NamedTuple):
             jnp.zeros((count, 3)),
             nowhere,
             nowhere,
+            jnp.zeros((len(nowhere), len(space.vectors))),
             jnp.array(False),
         )
 
 
 def look(
-    target: Target, old: Sightings, some: Particle, time: Array, data: Data, model_key: Array, key: Array
+    space: Space,
+    rescore: Callable[[Particle], list[Scorer]],
+    old: Sightings,
+    some: Particle,
+    spread: Array,
+    key: Array,
 ) -> Sightings:
-    """Render a few particles at the newest frame, and compare."""
-    space, symmetries, long_axes = target.space, [], []
+    """Render a few particles at the newest frame, and compare. `spread` is 0 for coordinates that cannot move."""
+    symmetries, long_axes = [], []
 
     def one(particle: Particle) -> tuple[Array, Array, tuple[Array, ...]] | None:
-        if (scorer := _last_to_render(target.scorers(particle, time, data, model_key))) is None:
+        if (scorer := _last_to_render(rescore(particle))) is None:
             return None
         symmetries.extend([*scorer.view.symmetries, Symmetry()])
         long_axes.extend([*scorer.view.long_axes, (1, 0, 0, 0)])
         return scorer.view.poses, scorer.view.radii, _unexplained(scorer)
 
-    if not space.current or (seen := jax.vmap(one)(some)) is None:
+    if not len(old.points) or (seen := jax.vmap(one)(some)) is None:
         return old
     drawn, radii, (points, rays, unexplained) = seen
     latent = some.point[:, space.poses[: space.current]]
     body = jnp.where(old.body >= 0, old.body, bodies_placed(latent, drawn, radii))
     weights = unexplained.sum(axis=0)
     chosen = systematic(key, weights / jnp.maximum(weights.sum(), 1), POINTS)
+    goals = points[0, chosen, None] + BEHIND * radii[0][None, :, None] * rays[0, chosen, None]
+    first = jax.tree.map(lambda leaf: leaf[0], some)
+    nudges = _nudges(space, rescore, first, goals - drawn[:1, :, :3], spread[space.vectors], key)
     return Sightings(
         body,
         jnp.array(np.array([np.resize(each.turns, (GROUP, 4)) for each in symmetries]), float)[body],
@@ -95,6 +107,7 @@ def look(
         jnp.where(body[:, None] >= 0, drawn[0, body, :3] - latent[0, :, :3], 0),
         points[0, chosen],
         rays[0, chosen],
+        nudges,
         weights.any(),
     )
 
@@ -110,10 +123,43 @@ def suspects(scorers: list[Scorer], sightings: Sightings) -> Bool[Array, " poses
         predicted = depth - residuals.error
         points = jnp.stack([view.back_project(image)[0] for image in (depth, predicted)])
         near = jnp.linalg.norm(points[:, :, None] - centers[None, None], axis=-1) < reach[None, None]
-        stray = (jnp.abs(residuals.error) > (UNEXPLAINED + 1) * residuals.sigma) & (residuals.surprise().weight > 0)
+        stray = (jnp.abs(residuals.error) > (UNEXPLAINED + 1) * residuals.sigma) & (
+            residuals.surprise().weight > 0
+        )
         shown += near[1].sum(axis=0)
         surplus += (stray - 3 * residuals.outliers).ravel() @ near.any(axis=0).astype(float)
     return (surplus > 0) | (shown < LEAST_SHOWN)
+
+
+def _nudges(
+    space: Space,
+    rescore: Callable[[Particle], list[Scorer]],
+    particle: Particle,
+    shifts: Float[Array, "points bodies 3"],
+    spread: Array,
+    key: Array,
+) -> Float[Array, "points vectors"]:
+    """One Gauss–Newton step for each point and a random body, from finite differences of where bodies are drawn."""
+    if not len(spread):
+        return jnp.zeros((POINTS, 0))
+
+    def positions(step: Array) -> Array:
+        scorer: Any = _last_to_render(
+            rescore(particle._replace(point=particle.point.at[space.vectors].add(step)))
+        )
+        drawn: Array = scorer.view.poses[:, :3]
+        return drawn
+
+    moved = jax.vmap(positions)(DIFFERENCE * jnp.eye(len(spread) + 1, len(spread)) * spread[None])
+    slopes = jnp.nan_to_num(moved[:-1] - moved[-1:]).transpose(1, 2, 0) / DIFFERENCE
+    gram = slopes @ slopes.mT
+    size = jnp.trace(gram, axis1=1, axis2=2)
+    damped = gram / size.clip(1e-20)[:, None, None] + 1e-4 * jnp.eye(3)[None]
+    adjugate = jnp.cross(jnp.roll(damped, -1, axis=1), jnp.roll(damped, -2, axis=1))
+    inverse = adjugate / ((adjugate[:, 0] * damped[:, 0]).sum(axis=1) * size.clip(1e-20))[:, None, None]
+    body = jax.random.categorical(key, jnp.log(size > 0), shape=(POINTS,))
+    steps = shifts[np.arange(POINTS), body][:, None] @ (inverse @ slopes)[body]
+    return jnp.where(size.any(), steps[:, 0] * spread[None], 0)
 
 
 def _last_to_render(scorers: list[Scorer]) -> Scorer | None:

@@ -19,6 +19,7 @@ from .._sites import Layout, Site
 
 SEEDS = 2**24  # float32 holds every whole number below this
 MAX_ITEMS = 32  # a site with a longer first axis is split into this many runs of items
+MAX_VECTOR_COORDINATES = 48
 
 Points = Float[Array, "particles size"]
 
@@ -39,6 +40,7 @@ class Space:
         parameters: A mask of the static coordinates that may still move once the window has left the start.
         low, high: The bounds of discrete coordinates, which are infinite where unknown.
         poses: (poses, 7) indices, of which the first `current` are static or of the newest step.
+        vectors: The indices of current coordinates that are not of poses, but might move a body as a kick does.
         items: For each length that sites' first axes have, the (length, coordinates) indices of those sites.
             Such sites, as are poses and velocities, probably describe the same things.
     """
@@ -72,6 +74,11 @@ class Space:
         self.parameters = np.zeros(self.size, bool)
         for site in parameter_sites(static.sites):
             self.parameters[static.indices[site.name]] = True
+
+        is_vector = np.zeros(self.size, bool)
+        for site, at in self._sites:
+            is_vector[at] = site.kind != "pose" and at.size > 1
+        self.vectors = np.flatnonzero(is_vector & self.real & (self.age <= 0))[-MAX_VECTOR_COORDINATES:]
 
         items = defaultdict(list)
         for site, at in self._sites:

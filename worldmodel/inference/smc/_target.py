@@ -1,18 +1,17 @@
 """The density that SMC samples: the model, replayed over a particle's window of steps.
 
 Images are scored inside the loop and never leave it, so memory does not grow with particles × frames × pixels.
-
-With a lag, the window starts from each particle's own state, and a normal distribution stands in for the prior and
-for what the older steps said of the static parameters. That is assumed-density filtering, as in Erol et al. (2017),
-"A nearly-black-box online algorithm for joint parameter and state estimation in temporal models".
+With a lag, the window starts from each particle's own state, and a summary stands in for the static part.
 """
 
+import math
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float
 
 from .._conditioning import Data, Structure, with_nan
@@ -21,19 +20,10 @@ from .._scoring import Scorer
 from .._sites import Layout, transform_to
 from ._residuals import robust_likelihood
 from ._space import Space, parameter_sites
+from ._summary import Normal
 
 # The columns of a part's terms: the log density that it was first drawn from, and the rest, robust and exact.
 BASE, ROBUST, EXACT = range(3)
-
-
-class Normal(NamedTuple):
-    mean: Float[Array, "*batch parameters"]
-    precision: Float[Array, "*batch parameters parameters"]
-
-    def log_density(self, parameters: Array, log_volume: Array) -> Array:
-        """Less a constant. `log_volume` is that of the parameters for each unit of a particle's coordinates."""
-        offset = parameters - jnp.broadcast_to(self.mean, parameters.shape)
-        return log_volume - (offset @ self.precision * offset).sum(axis=-1) / 2
 
 
 class Window(NamedTuple):
@@ -72,6 +62,13 @@ class Particle(NamedTuple):
     log_volume: Array
     derived: tuple[Array, Array]
 
+    def with_newest_step(self, other: "Particle") -> "Particle":
+        """For a population, after a replay of that step alone."""
+        derived = self.derived[0], self.derived[1].at[:, 0].set(other.derived[1][:, 0])
+        return self._replace(
+            point=other.point, terms=self.terms.at[:, 0].set(other.terms[:, 0]), derived=derived
+        )
+
 
 class Target:
     """Scores one particle. The series in `data` may be a ring buffer, as step t is read from row t mod its length."""
@@ -83,6 +80,7 @@ class Target:
         self._proposal, self._step_proposal = proposal, step_proposal
         self.space = Space(Layout(structure.static), Layout(structure.per_step), window)
         self.static_derived, self.step_derived = map(Layout, structure.derived)
+        self.learns = lagged and bool(self.space.parameters.any())
         self._parameters = [site.name for site in parameter_sites(structure.static)] if lagged else []
 
     def draw(self, seed: Array, data: Data, key: Array) -> Particle:
@@ -114,7 +112,7 @@ class Target:
         parameters, log_stretch = self._unconstrained(scorer)
         log_volume = jnp.where(jnp.isfinite(scorer.prior), log_jacobian - log_stretch, -jnp.inf)
         if self.lagged:
-            stand_in = window.summary.log_density(parameters, log_volume)
+            stand_in = window.summary.log_density(parameters, log_volume) if self.learns else 0
             first = jnp.where(slid, jnp.zeros(3).at[BASE].set(stand_in), first)
         terms = jnp.zeros((len(rows) + 1, 3)).at[-1].set(first)
         derived = jnp.zeros((len(rows), self.step_derived.size))
@@ -155,6 +153,18 @@ class Target:
         return Particle(
             jnp.append(static, rows), anchor, second, state, terms, parameters, log_volume, (outside, derived)
         )
+
+    def with_parameters(self, point: Array, parameters: Array, data: Data, key: Array) -> Array:
+        """A point with other static parameters, which are given unconstrained."""
+        layout, start = self.space.static, 0
+        values = layout.values(point)[0]
+        scorer, _ = self.structure.start(data, values, _key(key, point[layout.size]))
+        for name in self._parameters:
+            transform = transform_to(scorer.supports[name])
+            shape = transform.inverse_shape(values[name].shape)
+            values[name] = transform(parameters[start : (start := start + math.prod(shape))].reshape(shape))
+        at = np.flatnonzero(self.space.parameters)
+        return point.at[at].set(layout.vector(values)[at])
 
     def scorers(self, particle: Particle, time: Array, data: Data, key: Array) -> list[Scorer]:
         """The static part and any newest step, scored again for what a replay does not keep."""
@@ -198,7 +208,9 @@ class Target:
         free, log_jacobian = [jnp.zeros(0)], jnp.zeros(())
         for name in self._parameters:
             transform, value = transform_to(scorer.supports[name]), scorer.values[name]
-            unconstrained = jnp.clip(transform.inv(value), -1e30, 1e30)
+            unconstrained = jnp.nan_to_num(
+                transform.inv(value), posinf=17, neginf=-17
+            )  # of a value on its bound
             log_jacobian += jnp.sum(transform.log_abs_det_jacobian(unconstrained, value))
             free.append(unconstrained.ravel())
         return jnp.concatenate(free), log_jacobian
