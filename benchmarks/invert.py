@@ -125,16 +125,20 @@ def run(options, bodies, frames, count, policy=None, twins=()):
             )
         )
         if options.verbose:
+            verdict, cost = "right" if right else "error" if raised else "WRONG", found["simulated_steps"]
             print(
-                f"{index}: {'right' if right else 'error' if raised else 'WRONG'}, worst {errors.max():.1f} sd, friction "
-                f"{grip[2]:.1f} sd of {posterior.draws['friction'].std():.4f}, {found['simulated_steps']:,} steps, "
-                f"{found['retries']} retries, {seconds:.1f} s", *(w[:70] for w in found["warnings"]), flush=True,
-            )  # fmt: skip
+                f"{index}: {verdict}, positions {errors.max():.1f} sd off, friction {grip[2]:.1f} sd off, "
+                f"{cost:,} steps, {found['retries']} retries, {seconds:.1f} s",
+                *found["warnings"],
+                flush=True,
+            )
     right, raised, warned, covered, grip, steps, seconds, swapped = zip(*rows, strict=True)
+    print(f"right in {sum(right)} of {len(rows)}, with {sum(raised)} errors; {sum(warned)} warned")
     print(
-        f"right in {sum(right)} of {len(rows)}, with {sum(raised)} errors and {len(rows) - sum(right) - sum(raised)} wrong "
-        f"without one; {sum(warned)} warned\n90 % intervals hold {np.concatenate(covered).mean():.1%} of positions, and "
-        f"friction in {sum(grip)}\nmedian {np.median(steps):,.0f} simulated steps (mean {np.mean(steps):,.0f}) in {np.median(seconds):.1f} s"
+        f"90 % intervals hold {np.concatenate(covered).mean():.1%} of positions, and friction in {sum(grip)}"
+    )
+    print(
+        f"median {np.median(steps):,.0f} steps in {np.median(seconds):.1f} s; mean {np.mean(steps):,.0f} steps"
     )
     if twins:
         print(f"twins both ways round in {np.sum(np.abs(np.array(swapped) - 0.5) < 0.4)} of {len(rows)}")

@@ -139,8 +139,9 @@ def report(records, method, seed):
     visible = np.array([record["visible"] for record in records])
     print(f"{len(records)} episodes, {np.median(rates):.1f} frames/s (slowest {rates.min():.1f})")
     low, high = intervals.T
+    held = (low <= SLIPPERY["friction"]) & (SLIPPERY["friction"] <= high)
     print(
-        f"friction's 90 % interval holds the truth in {np.sum((low <= SLIPPERY['friction']) & (SLIPPERY['friction'] <= high))}, "
+        f"friction's 90 % interval holds the truth in {held.sum()}, "
         f"and its median is {np.median(low):.3f} to {np.median(high):.3f}"
     )
     for i, body in enumerate(BODIES):

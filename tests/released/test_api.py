@@ -12,6 +12,7 @@ from typing import get_args
 
 from pydantic import BaseModel
 
+import worldmodel
 from worldmodel._cli import app
 from worldmodel._config import schema
 from worldmodel.batching._host import HostFunction
@@ -21,6 +22,8 @@ ROOT = Path(__file__).parents[2]
 MODULES = [
     "worldmodel",
     *(f"worldmodel.{name}" for name in ("batching", "impulse", "pose", "queries", "recordings", "store")),
+    "worldmodel.inference",
+    "worldmodel.inference.smc",
     "worldmodel_renderers",
     "worldmodel_renderers.shapes",
 ]
@@ -32,6 +35,7 @@ MADE_BY_US = {
     "Filter",
     "Futures",
     "PosteriorNetwork",
+    "Problem",
     "Renderer",
 }
 NUMPYRO_PROTOCOL = ("arg_constraints", "pytree_", "reparametrized_params")
@@ -40,7 +44,8 @@ NUMPYRO_PROTOCOL = ("arg_constraints", "pytree_", "reparametrized_params")
 def public_names():
     for module in map(import_module, MODULES):
         for name in sorted(module.__all__):
-            if not inspect.ismodule(value := getattr(module, name)):
+            is_repeat = module.__name__ == "worldmodel.inference" and hasattr(worldmodel, name)
+            if not inspect.ismodule(value := getattr(module, name)) and not is_repeat:
                 yield f"{module.__name__}.{name}", value
 
 

@@ -53,8 +53,9 @@ def test_a_posterior_opens():
     assert posterior.log_evidence == pytest.approx(-(1 / 4 + np.log(4 * np.pi) / 2), abs=0.1)
 
 
-def test_a_network_answers():
-    network = wm.PosteriorNetwork.load(STORED / "network-1.h5")
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_network_answers(version):
+    network = wm.PosteriorNetwork.load(STORED / f"network-{version}.h5")
     assert_is_the_posterior(
         wm.infer(weighing, {"reading": 1.0}, network, key=jax.random.key(0)).draws["mass"]
     )

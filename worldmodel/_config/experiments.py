@@ -81,7 +81,9 @@ def _method(source: Source) -> tuple[Any, dict[str, Any]]:
     with source.blame("method", "name"):
         if not isinstance(name, str) or name not in METHODS:
             raise ValueError(f"unknown method {name!r}. {checks.choices(name, METHODS)}")
-    options = source.validate(parameters_of(METHODS[name], ("proposal", "step_proposal")), ("method",))
+    options = source.validate(
+        parameters_of(METHODS[name], ("proposal", "step_proposal", "kernels")), ("method",)
+    )
     with source.blame("method"):
         return METHODS[name](**dict(options)), {"name": name} | options.model_dump(mode="json")
 

@@ -1,4 +1,4 @@
-"""Inference on any NumPyro model. Nothing here knows of scenes, so it is tested on exact answers."""
+"""Inference on any NumPyro model. It knows of poses, but not of worlds."""
 
 from . import smc
 from ._amortized import Amortized, PosteriorNetwork
@@ -8,7 +8,7 @@ from ._forecasts import Futures, forecast
 from ._gradients import NUTS, SVI
 from ._posterior import InferenceError, Posterior
 from ._problem import Problem
-from .smc import SMC, Filter
+from .smc._method import SMC, Filter
 
 __all__ = [
     "NUTS",

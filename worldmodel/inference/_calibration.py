@@ -32,8 +32,8 @@ from ._progress import bar
 class Calibration:
     """For each latent site, arrays whose first axis is the trial.
 
-    A pose is compared by its position, and then by the angle and the rotation vector from the posterior's mean rotation,
-    in radians and up to the symmetry of the body that is drawn there.
+    A pose is compared by its position, and then by the angle and the rotation vector from the posterior's mean
+    rotation, in radians and up to the symmetry of the body that is drawn there.
 
     Attributes:
         ranks: The share of the posterior that lies below the truth.

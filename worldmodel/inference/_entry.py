@@ -10,7 +10,7 @@ from jaxtyping import Array
 from ._posterior import Posterior
 from ._problem import Problem
 from ._progress import showing
-from .smc import SMC
+from .smc._method import SMC
 
 
 @runtime_checkable

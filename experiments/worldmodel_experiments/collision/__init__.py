@@ -44,9 +44,12 @@ def run(
     for i, episode_key in enumerate(jax.random.split(method_key, episodes)):
         infer_key, forecast_key = jax.random.split(episode_key)
         with warnings.catch_warnings(action="ignore", category=UserWarning):  # they are counted instead
-            posterior = wm.infer(
-                episode, {"depth": truths["depth"][i, :watch]}, method, key=infer_key, args=args
-            )
+            try:
+                posterior = wm.infer(
+                    episode, {"depth": truths["depth"][i, :watch]}, method, key=infer_key, args=args
+                )
+            except wm.inference.InferenceError as error:
+                posterior = error.posterior
         method = posterior.network or method  # a network is trained only once
         forecast = wm.forecast(episode, posterior, horizon, samples=futures, key=forecast_key, args=args)
         chances[i] = forecast.probability(collides)

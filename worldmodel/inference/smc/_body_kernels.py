@@ -100,7 +100,7 @@ class Turn:
 
 @dataclass(frozen=True)
 class Symmetries:
-    """Bodies turn by rotations that leave them looking the same, which shares the particles evenly among those modes."""
+    """Bodies turn by rotations that leave them looking the same, so that all those modes get their share."""
 
     _share: ClassVar = 0.3
     _is_local: ClassVar = False

@@ -9,8 +9,9 @@ from jaxtyping import Array
 
 from .._conditioning import Data
 from ._residuals import FALSE_ALARMS, Misfit, Surprise, surprises, worst_misfit
-from ._sampler import Sampler, State
+from ._sampler import Sampler
 from ._sightings import suspects
+from ._state import State
 from ._target import BASE, ROBUST
 
 CLEAR_GAP = 10.0  # in log density, between a fit and a clearly better one
@@ -38,7 +39,7 @@ class Survey(NamedTuple):
 
 def survey(sampler: Sampler, state: State, leader: State, data: Data) -> Survey:
     """All islands are put in the chart of one, so that their coordinates can be compared."""
-    space, chart, densities = sampler.space, sampler.chart(leader), sampler.log_density(state)
+    space, chart, densities = sampler.space, sampler.chart(leader), state.log_density()
     coordinates = (
         chart.coordinates(space, state.particles.point) / jnp.where(leader.spread, leader.spread, 1)[None]
     )

@@ -17,7 +17,7 @@ from .._progress import Report
 from ._checks import CLEAR_DISAGREEMENT, CLEAR_GAP, Verdict
 from ._residuals import Misfit
 from ._runner import Runner
-from ._sampler import COLD, Orders, State
+from ._state import COLD, Orders, State
 from ._target import BASE, EXACT
 
 PATIENCE = 3  # tries that find no better fit, or that are only for a slight disagreement
@@ -125,7 +125,9 @@ class Islands:
         if not self.lagged and index not in verdict.unfit and (attempt == 1 or not verdict.is_split):
             return _unmixed(now)
         if self.lagged or (self.islands and attempt <= 2 + (index not in verdict.unfit)):
-            return before[index if attempt == 1 else int(verdict.scores.argmax())]
+            # Islands that start from the same particles can agree on one wrong mode, so only a misfit borrows.
+            borrows = attempt > 1 and (self.lagged or verdict.misfits[index])
+            return before[int(verdict.scores.argmax()) if borrows else index]
         # The cause may lie in an earlier step, and may be only a few of the bodies.
         poses = self.runner.sampler.space.poses[: len(verdict.suspects[index])]
         disputed = verdict.distances[poses].max(axis=1) >= CLEAR_DISAGREEMENT
@@ -224,7 +226,7 @@ class Islands:
 
 
 def _with_evidence(island: Island, old: State) -> Island:
-    """Tempering some poses again gives no evidence. Take the old estimate, as if its mode were as wide as the new one."""
+    """Tempering some poses again gives no evidence, so take the old mode to be as wide as the new one."""
     if not np.isnan(island[-1].log_evidence):
         return island
     now, then = (

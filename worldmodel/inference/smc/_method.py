@@ -5,7 +5,7 @@ import math
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
@@ -26,7 +26,7 @@ from ._kernels import CrankNicolson, DifferentialEvolution, DiscreteWalk, Kernel
 from ._residuals import IMAGE_SIZE
 from ._results import Rows, posterior_of, window_rows
 from ._runner import Runner
-from ._sampler import Orders, Sampler, Settings, State
+from ._sampler import Sampler, Settings
 from ._space import parameter_sites
 from ._target import Target
 
@@ -46,7 +46,7 @@ MAX_PARTICLES = 10_000_000
 MAX_RETRIES = 20
 SMALLEST_ISLAND = 32  # which is also how many samples the default physics steps at once
 # The autocorrelations at which moves stop, after a stage and at the end. Images are dear, so they get fewer moves.
-THRIFTY, THOROUGH = (0.4, 0.15), (0.1, 0.03)
+THRIFTY, THOROUGH = (0.4, 0.2), (0.1, 0.03)
 CHUNK_NUMBERS = 2**18  # observed numbers in one step of one chunk
 
 
@@ -153,13 +153,17 @@ class SMC:
         settings = Settings(
             count, chunk, ahead, seeded, THRIFTY if _numbers(problem) >= IMAGE_SIZE else THOROUGH
         )
+        shown = max(problem.steps, 1) * (self.proposal is not None)
         sampler: Sampler = structure.program(
             "smc",
             window,
             window < length,
+            shown,
             settings,
             *map(Constant, (*proposals, *kernels)),
-            build=lambda: Sampler(Target(structure, window, window < length, *proposals), kernels, settings),
+            build=lambda: Sampler(
+                Target(structure, window, window < length, shown, *proposals), kernels, settings
+            ),
         )
         return sampler
 
@@ -249,50 +253,6 @@ class Filter:
         for warning in posterior.diagnostics["warnings"]:
             warnings.warn(warning, stacklevel=2)
         return posterior
-
-
-class Info(NamedTuple):
-    """How far a population has come.
-
-    Attributes:
-        done: The particles are now draws from the posterior.
-        time: How many of the episode's steps they have met.
-        temperature: That of the newest step, from 0 to 1 with heavy tails, and then to 2 at its exact likelihood.
-        acceptance: Of the recent moves.
-    """
-
-    done: Array
-    time: Array
-    temperature: Array
-    log_evidence: Array
-    acceptance: Array
-
-
-def init(key: Array, problem: Problem, method: SMC | None = None) -> State:
-    """One population, drawn from the prior or the method's proposal. It is a pytree."""
-    orders = Orders(problem.steps, True, (method or SMC()).moves)
-    return _whole(problem, method).init(key, problem._data, orders)
-
-
-def step(key: Array, state: State, problem: Problem, method: SMC | None = None) -> tuple[State, Info]:
-    """Replay the model once for each particle: to take in a step, or to move. A state that is done stays as it is."""
-    sampler = _whole(problem, method)
-    state = sampler.run(key, state, problem._data, 1)
-    return state, Info(
-        sampler.done(state), state.time, state.temperature, state.log_evidence, state.counts.acceptance
-    )
-
-
-def draws(state: State, problem: Problem, method: SMC | None = None) -> dict[str, Array]:
-    """The particles of a state that is done, by site. With a lag, a site in the step has only the last steps' rows."""
-    sampler = _whole(problem, method)
-    outside, inside = sampler.draws(state.particles, slice(sampler.space.window))
-    return outside | (inside if problem.steps else {})
-
-
-def _whole(problem: Problem, method: SMC | None) -> Sampler:
-    method = method or SMC()
-    return method._sampler(problem, math.prod(method._sizes(problem, problem.steps)[:2]), problem.steps)
 
 
 def _numbers(problem: Problem) -> int:

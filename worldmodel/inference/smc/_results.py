@@ -11,8 +11,8 @@ from .._posterior import InferenceError, Posterior
 from .._problem import Problem
 from ._checks import CLEAR_GAP
 from ._islands import Islands
-from ._sampler import State
 from ._space import parameter_sites
+from ._state import State
 
 Rows = dict[str, np.ndarray]
 

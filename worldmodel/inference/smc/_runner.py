@@ -17,7 +17,8 @@ from ...batching._host_errors import original_errors
 from ...batching._programs import Work, compile_cached, no_collecting
 from .._conditioning import Data
 from ._checks import Survey, survey
-from ._sampler import Orders, Sampler, State
+from ._sampler import Sampler
+from ._state import Orders, State
 
 SLICE_SECONDS = 0.1  # a compiled call cannot be interrupted, so each is about this long
 

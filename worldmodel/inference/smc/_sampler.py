@@ -1,16 +1,11 @@
 """One population of sequential Monte Carlo, as pure functions of a pytree.
 
-The particles take in one step of the episode at a time (Chopin 2002, "A sequential particle filter method for static
-models"). With p as the density of all that came before and of the new latents, the new observation comes in along
+The particles take in one step of the episode at a time, as in Chopin (2002), "A sequential particle filter method for
+static models". Each step is tempered in. After each stage the particles are moved by Metropolis–Hastings, until they
+have forgotten which were copies.
 
-    p · R^τ                    for τ from 0 to 1, and then
-    p · R^(2 - τ) · L^(τ - 1)  for τ from 1 to 2,
-
-where L is its likelihood and R is the same with heavy tails. So the path ends at the exact posterior. Each rise of τ
-keeps a set share of the particles effective (Del Moral, Doucet and Jasra 2006, "Sequential Monte Carlo samplers"). They
-are then resampled, and moved by Metropolis–Hastings until they have forgotten which were copies.
-
-`step` replays the model once for each particle, and holds the only copy of it, because physics is slow to compile.
+`step` replays the model once for each particle, whatever phase it is in, because physics is slow to compile and so
+should appear only once. A phase is a function that says which points to replay, and one that takes in the result.
 """
 
 from collections.abc import Sequence
@@ -20,27 +15,24 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from blackjax.smc.ess import log_ess
-from blackjax.smc.resampling import systematic
-from blackjax.smc.solver import dichotomy
-from jax.scipy.special import logsumexp
 from jaxtyping import Array
 
 from .._conditioning import Data
+from ._fit import GROUPS
 from ._kernels import Kernel
-from ._schedule import GROUPS, Schedule, Sweep, Tuning
+from ._schedule import Schedule, Sweep
 from ._sightings import Sightings, look
 from ._space import SEEDS, Chart
+from ._state import COLD, Counts, Orders, State
 from ._summary import SWEEPS, Normal, Samples
-from ._target import BASE, EXACT, ROBUST, Particle, Target, Window
+from ._target import BASE, Particle, Target, Window
+from ._tempering import temper
 
-EFFECTIVE_SHARE = 0.5
-MAX_STAGES = 300  # for one step
+MOVE, EXTEND, LEARN = range(3)
 FINAL_MOVES = 3  # times as many as in a stage
 START_MOVES = 4  # likewise, before a lag freezes the episode's start for good
-LONG_SWEEP_EVERY = 3
+LONG_SWEEP_EVERY = 3  # with a lag, the others move only the newest step, which needs no physics
 RELEASE = 0.12  # the temperature by which bodies have found their pixels
-COLD = 2.0
 
 
 class Settings(NamedTuple):
@@ -60,67 +52,6 @@ class Settings(NamedTuple):
     correlations: tuple[float, float]
 
 
-class Orders(NamedTuple):
-    """What a driver may change between steps.
-
-    Attributes:
-        until: How many of the episode's steps to take in.
-        final: Whether the draws are wanted then, so that the last moves should be thorough.
-        effort: A factor on the moves, which also makes stages finer.
-        predict: Only run the next step, for the state before it, and leave its observation out.
-    """
-
-    until: Any
-    final: Any
-    moves: Any
-    effort: Any = 1
-    predict: Any = False
-
-
-class Counts(NamedTuple):
-    stages: Any
-    sweeps: Any
-    replays: Any
-    rendered: Any  # steps of the episode, over all particles
-    least_effective: Any
-    acceptance: Any
-
-
-class State(NamedTuple):
-    """The particles, and all that has been learned about how to move them.
-
-    Attributes:
-        time: How many of the episode's steps have been taken in. It is -1 before the first replay.
-        new: Which parts of the particles' terms are being tempered.
-        held: Coordinates that stay as they are while the temperature is low.
-        stage, sweep: How many stages this step has had, and how many sweeps this stage.
-        impossible: What was observed has no density at any particle.
-        mean, spread: Of each coordinate when it was drawn.
-        summaries, samples: Of the static parameters: from before each step in the window, and after the newest.
-        key: Turns the particles' seeds into the model's random draws.
-    """
-
-    particles: Particle
-    time: Array
-    temperature: Array
-    new: Array
-    held: Array
-    stage: Array
-    sweep: Array
-    impossible: Array
-    log_evidence: Array
-    mean: Array
-    spread: Array
-    summaries: Normal
-    samples: Samples
-    tuning: Tuning
-    sightings: Sightings
-    reference: Array
-    orders: Orders
-    counts: Counts
-    key: Array
-
-
 class Sampler:
     """`init` and `step` for one model."""
 
@@ -133,17 +64,18 @@ class Sampler:
         space, (key, seed_key) = self.space, jax.random.split(key)
         seeds = jax.random.randint(seed_key, (self.count,), 0, SEEDS).astype(float)
         particles = self._map(lambda seed: self.target.draw(seed, data, key), seeds)
-        size, parts, zero = particles.parameters.shape[1], particles.terms.shape[1], jnp.zeros((), int)
+        size, parts = particles.parameters.shape[1], particles.terms.shape[1]
+        never, zero = jnp.zeros((), int), jnp.zeros(())
         return State(
             particles=particles,
-            time=zero - 1,
-            temperature=jnp.array(COLD, float),
+            time=never - 1,
+            temperature=zero + COLD,
             new=jnp.zeros(parts, bool),
             held=jnp.zeros(space.size, bool),
-            stage=zero,
-            sweep=zero,
+            stage=never,
+            sweep=never,
             impossible=jnp.array(False),
-            log_evidence=jnp.zeros(()),
+            log_evidence=zero,
             mean=jnp.zeros(space.size),
             spread=jnp.zeros(space.size),
             summaries=Normal(jnp.zeros((parts, size)), *jnp.zeros((2, parts, size, size))),
@@ -152,135 +84,61 @@ class Sampler:
             sightings=Sightings.none(space),
             reference=jnp.zeros((len(space.poses), 4)).at[:, 0].set(1),
             orders=Orders(*(jnp.asarray(each, jnp.result_type(each)) for each in orders)),
-            counts=Counts(
-                zero,
-                zero,
-                zero,
-                jnp.zeros((), jnp.uint32),
-                jnp.array(self.count, float),
-                jnp.array(jnp.nan, float),
-            ),
+            counts=Counts(never, never, never, never.astype(jnp.uint32), zero + self.count, zero + jnp.nan),
             key=key,
         )
 
     def run(self, key: Array, state: State, data: Data, most: Any) -> State:
         """Step until the orders are met, at most so many times. Splitting a run into several changes nothing."""
-
-        def once(counted: tuple[Array, State]) -> tuple[Array, State]:
-            count, state = counted
-            return count + 1, self.step(jax.random.fold_in(key, state.counts.replays), state, data)
-
+        last = state.counts.replays + most
         return jax.lax.while_loop(
-            lambda now: (now[0] < most) & ~self.done(now[1]), once, (jnp.array(0), state)
-        )[1]
+            lambda state: (state.counts.replays < last) & ~self.done(state),
+            lambda state: self.step(jax.random.fold_in(key, state.counts.replays), state, data),
+            state,
+        )
 
     def step(self, key: Array, state: State, data: Data) -> State:
         """Take in the next step of the episode, or make one sweep of moves. Then temper as far as needs no moves."""
         propose_key, accept_key, temper_key = jax.random.split(key, 3)
-        extend = self._settled(state) | state.orders.predict
-        proposers, deciders, phase = (
-            [self._propose, self._grow],
-            [self._move, self._adopt],
-            extend.astype(int),
-        )
-        if self.target.learns:
-            proposers, deciders = (
-                [*proposers, partial(self._redraw_parameters, data)],
-                [*deciders, self._learn],
-            )
-            phase = jnp.where(self._mixed(state) & ~extend, 2, phase)
+        phases = 2 + self.target.learns
+        proposers = [self._propose_move, self._propose_step, partial(self._propose_parameters, data)][:phases]
+        phase = jnp.where(self._mixed(state) & self.target.learns, LEARN, MOVE)
+        phase = jnp.where(self._settled(state) | state.orders.predict, EXTEND, phase)
         state, sweep = jax.lax.switch(phase, proposers, propose_key, state)
-        # A step that is leaving the window is replayed once more, for the state after it.
-        rows = jnp.minimum(state.time, self.space.window + extend)
-        old, anchor = state.particles, state.particles.anchor
-        if self._alternates:
-            short = (phase == 0) & self._is_short(state)
-            rows, anchor = jax.tree.map(partial(jnp.where, short), (1, old.latest), (rows, anchor))
-        window = Window(state.time, rows, extend, _summary(state, rows))
-        found = self._map(
-            lambda start: self.target.replay(*start, window, data, state.key), (sweep.points, anchor)
+        state, found = self._replay(state, sweep.points, phase, data)
+        state = jax.lax.switch(
+            phase, [self._move, self._extend, self._learn][:phases], accept_key, state, sweep, found
         )
-        if self._alternates:
-            found = jax.tree.map(partial(jnp.where, short), old.with_newest_step(found), found)
-        state = _counted(state, replays=1, rendered=self.count * jnp.maximum(rows, 1))
-        state = jax.lax.switch(phase, deciders, accept_key, state, sweep, found)
+
+        def may_temper(state: State) -> Array:
+            return (
+                self._mixed(state) & (state.temperature < COLD) & ~(state.impossible | state.orders.predict)
+            )
 
         stages = state.counts.stages
         state = jax.lax.while_loop(
-            lambda state: (
-                self._mixed(state) & (state.temperature < COLD) & ~(state.impossible | state.orders.predict)
-            ),
-            lambda state: self._temper(jax.random.fold_in(temper_key, state.stage), state),
-            state,
+            may_temper, lambda s: temper(jax.random.fold_in(temper_key, s.stage), s), state
         )
-
-        def survey(state: State) -> State:
-            some = jax.tree.map(lambda leaf: leaf[:: self.count // GROUPS], state.particles)
-            rescore = partial(self.target.scorers, time=state.time, data=data, key=state.key)
-            seen = look(
-                self.space, rescore, state.sightings, some, state.spread * self.active(state), temper_key
-            )
-            state = _counted(state, rendered=GROUPS)
-            state, best = (
-                state._replace(sightings=seen),
-                state.particles.point[self.log_density(state).argmax()],
-            )
-            return state._replace(reference=self.chart(state).centered(self.space, best))
-
-        return jax.lax.cond(state.counts.stages > stages, survey, lambda state: state, state)
+        return jax.lax.cond(
+            state.counts.stages > stages, partial(self._look, temper_key, data), lambda s: s, state
+        )
 
     def done(self, state: State) -> Array:
-        return state.impossible | (
-            (state.orders.predict | self._settled(state)) & (state.time >= state.orders.until)
-        )
-
-    def log_density(self, state: State, particles: Particle | None = None) -> Array:
-        """Of the present target, less a constant."""
-        terms = (state.particles if particles is None else particles).terms
-        exact = jnp.where(state.new, jnp.maximum(state.temperature - 1, 0), 1)
-        robust = jnp.where(state.new, 1 - jnp.abs(state.temperature - 1), 0)
-        weights = jnp.stack([jnp.ones_like(exact), robust, exact], axis=1)[None]
-        return jnp.where(weights > 0, weights * terms, 0).sum(axis=(1, 2))
-
-    def draws(self, particles: Particle, rows: slice) -> tuple[dict[str, Array], dict[str, Array]]:
-        """The static sites' values, and those of some of the window's steps in the order of time."""
-        space, target, (static, steps) = self.space, self.target, self.space.split(particles.point)
-
-        def values(layouts: Any, *vectors: Array) -> dict[str, Array]:
-            return layouts[0].values(vectors[0])[0] | layouts[1].values(vectors[1])[0]
-
-        outside = jax.vmap(partial(values, (space.static, target.static_derived)))(
-            static, particles.derived[0]
-        )
-        inside = jax.vmap(jax.vmap(partial(values, (space.step, target.step_derived))))
-        return outside, inside(steps[:, rows][:, ::-1], particles.derived[1][:, rows][:, ::-1])
+        is_settled = state.orders.predict | self._settled(state)
+        return state.impossible | (is_settled & (state.time >= state.orders.until))
 
     def chart(self, state: State) -> Chart:
-        space, seen = self.space, state.sightings
-        static = int((space.age[space.poses[:, 0]] < 0).sum())
-        # An older step's pose is of the same body as the newest step's.
-        current = np.append(
-            np.arange(static), np.resize(np.arange(static, space.current), len(space.poses) - static)
+        return Chart(
+            state.reference, state.sightings.turns[self.space.owner], state.sightings.spins[self.space.owner]
         )
-        current = current.astype(int)
-        return Chart(state.reference, seen.turns[current], seen.spins[current])
 
     def active(self, state: State) -> Array:
         """The coordinates that may move."""
         space = self.space
         static = (space.age < 0) & (space.parameters | (state.time <= space.window))
         in_window = (space.age >= 0) & (space.age < jnp.minimum(state.time, space.window))
-        held = state.held & (state.temperature < RELEASE)
-        return (
-            (static | in_window)
-            & ~held
-            & ((state.spread > 0) | space.discrete)
-            & (self._seeded | ~space.seeds)
-        )
-
-    def _is_short(self, state: State) -> Array:
-        """With a lag, most sweeps move only the newest step, which needs no physics."""
-        return (state.time > self.space.window) & (state.counts.sweeps % LONG_SWEEP_EVERY > 0)
+        matter = ((state.spread > 0) | space.discrete) & (self._seeded | ~space.seeds)
+        return (static | in_window) & matter & ~(state.held & (state.temperature < RELEASE))
 
     def _settled(self, state: State) -> Array:
         """Whether the newest step has been taken in."""
@@ -294,79 +152,37 @@ class Sampler:
         most = orders.moves * orders.effort * jnp.where(last, FINAL_MOVES, 1)
         most *= jnp.where(self.target.lagged & (state.time <= space.window), START_MOVES, 1)
         watched = active & (space.age <= 0) & (self.chart(state).free(space) | space.discrete | space.seeds)
-        correlation = jnp.sqrt(
-            (state.tuning.correlation**2 * watched[None]).sum() / (GROUPS * watched.sum().clip(1))
-        )
+        mean_square = (state.tuning.correlation**2 * watched[None]).sum() / (GROUPS * watched.sum().clip(1))
         enough = jnp.where(last, self._correlations[1], self._correlations[0]) ** orders.effort
-        return (
-            (state.time < 0)
-            | (state.sweep >= most)
-            | (correlation <= enough)
-            | ~self._schedule.can_move(active)
-        )
+        is_over = (state.sweep >= most) | (mean_square <= enough**2)
+        return (state.time < 0) | is_over | ~self._schedule.can_move(active)
 
-    def _grow(self, key: Array, state: State) -> tuple[State, Sweep]:
-        """Make room for a new step. Its latents are drawn when it is replayed."""
-        space, points, first = self.space, state.particles.point, state.time < 0
-        time, ages = jnp.where(first, self.ahead, state.time + 1), np.arange(len(state.new))
-        state = state._replace(time=time, new=jnp.where(first, (ages < time) | (ages == ages[-1]), ages == 0))
-        if space.window:
-            seeds = jax.random.randint(key, (self.count, space.window + 1), 0, SEEDS).astype(float)
-            rows = jnp.zeros((*seeds.shape, space.step_size)).at[..., -1].set(seeds)
-            begun = points.at[:, space.static_size :].set(rows.reshape(self.count, -1))
-            points = jnp.where(first, begun, space.aged(points, rows[:, 0]))
-            mean, spread, correlation = (
-                space.aged(x, jnp.zeros((*x.shape[:-1], space.step_size)))
-                for x in (state.mean, state.spread, state.tuning.correlation)
-            )
-            state = state._replace(
-                mean=mean, spread=spread, tuning=state.tuning._replace(correlation=correlation)
-            )
-        if self.target.learns:
-            summaries = jax.tree.map(
-                lambda older, newest: jnp.roll(older, 1, axis=0).at[0].set(newest),
-                state.summaries,
-                state.samples.summary(),
-            )
-            state = state._replace(summaries=summaries, samples=Samples.of(state.particles.parameters))
-        return state, Sweep(points, jnp.zeros(self.count), jnp.zeros(GROUPS, int))
+    def _is_short(self, state: State) -> Array:
+        return (state.time > self.space.window) & (state.counts.sweeps % LONG_SWEEP_EVERY > 0)
 
-    def _adopt(self, key: Array, state: State, sweep: Sweep, found: Particle) -> State:
-        space = self.space
-        if self.target.lagged:
-            found = self._slide(state, found)
-        drawn = jnp.where(space.age < 0, state.new[-1], state.new[space.age])
-        finite = jnp.isfinite(found.point)
-        mean = found.point.mean(axis=0, where=finite)
-        varies = found.point.max(axis=0, where=finite, initial=-jnp.inf) > found.point.min(
-            axis=0, where=finite, initial=jnp.inf
-        )
-        spread = jnp.where(varies, found.point.std(axis=0, where=finite), 0)
-        if len(at := space.poses[:, 3:]):
-            likeness = ((found.point[1:, at] * found.point[:-1, at]).sum(axis=-1) ** 2).mean(axis=0)
-            spread = spread.at[at].set(jnp.sqrt(jnp.maximum(2 * (1 - likeness) / 3, 1e-10))[:, None])
-        return state._replace(
-            particles=found,
-            temperature=jnp.zeros(()),
-            held=jnp.zeros_like(state.held),
-            stage=0 * state.stage,
-            sweep=jnp.full_like(state.sweep, 2**30),  # the last step's moves are over
-            mean=jnp.where(drawn, mean, state.mean),
-            spread=jnp.where(drawn, spread, state.spread),
-        )
+    def _replay(self, state: State, points: Array, phase: Array, data: Data) -> tuple[State, Particle]:
+        # A step that is leaving the window is replayed once more, for the state after it.
+        rows = jnp.minimum(state.time, self.space.window + (phase == EXTEND))
+        old, anchor = state.particles, state.particles.anchor
+        if self._alternates:
+            if_short = partial(jnp.where, (phase == MOVE) & self._is_short(state))
+            rows, anchor = jax.tree.map(if_short, (1, old.latest), (rows, anchor))
+        window = Window(state.time, rows, phase == EXTEND, state.summary(rows))
+        found = self._map(lambda start: self.target.replay(*start, window, data, state.key), (points, anchor))
+        if self._alternates:
+            found = jax.tree.map(if_short, old.with_newest_step(found), found)
+        return state.counted(replays=1, rendered=self.count * jnp.maximum(rows, 1)), found
 
-    def _slide(self, state: State, found: Particle) -> Particle:
-        """Drop the step that has left the window, and score the parameters by the summary that includes it."""
-        window, slides = self.space.window, state.time > self.space.window
-        static = jnp.zeros((self.count, 3))
-        if self.target.learns:
-            static = static.at[:, BASE].set(
-                _summary(state, window).log_density(found.parameters, found.log_volume)
-            )
-        terms = found.terms.at[:, window].set(0).at[:, -1].set(static)
-        return found._replace(anchor=found.second, terms=jnp.where(slides, terms, found.terms))
+    def _look(self, key: Array, data: Data, state: State) -> State:
+        """Bring what proposals know of the scene up to date."""
+        some = jax.tree.map(lambda leaf: leaf[:: self.count // GROUPS], state.particles)
+        rescore = partial(self.target.scorers, time=state.time, data=data, key=state.key)
+        seen = look(self.space, rescore, state.sightings, some, state.spread * self.active(state), key)
+        state = state._replace(sightings=seen).counted(rendered=GROUPS)
+        best = state.particles.point[state.log_density().argmax()]
+        return state._replace(reference=self.chart(state).centered(self.space, best))
 
-    def _propose(self, key: Array, state: State) -> tuple[State, Sweep]:
+    def _propose_move(self, key: Array, state: State) -> tuple[State, Sweep]:
         rows, active = jnp.minimum(state.time, self.space.window), self.active(state)
         if self._alternates:
             active &= (self.space.age == 0) | ~self._is_short(state)
@@ -376,89 +192,70 @@ class Sampler:
         )
         return state._replace(tuning=tuning), sweep
 
-    def _redraw_parameters(self, data: Data, key: Array, state: State) -> tuple[State, Sweep]:
-        draws = _summary(state, jnp.minimum(state.time, self.space.window)).matched_draws(key, self.count)
-        points = jax.vmap(lambda *each: self.target.with_parameters(*each, data, state.key))(
-            state.particles.point, draws
-        )
-        return state, Sweep(points, jnp.zeros(self.count), jnp.zeros(GROUPS, int))
-
-    def _learn(self, key: Array, state: State, sweep: Sweep, found: Particle) -> State:
-        summary = _summary(state, jnp.minimum(state.time, self.space.window))
-        back, there = (
-            summary.log_density(each.parameters, each.log_volume) for each in (state.particles, found)
-        )
-        new, accept = self._metropolis(key, state, found, back - there)
-        return state._replace(particles=new, samples=state.samples.after(new.parameters, accept))
-
-    def _metropolis(
-        self, key: Array, state: State, found: Particle, log_ratio: Array
-    ) -> tuple[Particle, Array]:
-        old, gain = state.particles, self.log_density(state, found) - self.log_density(state) + log_ratio
-        accept = (jnp.log(jax.random.uniform(key, gain.shape)) < gain) & (found.point != old.point).any(
-            axis=1
-        )
-        return jax.tree.map(
-            lambda a, b: jnp.where(jnp.expand_dims(accept, range(1, a.ndim)), a, b), found, old
-        ), accept
-
     def _move(self, key: Array, state: State, sweep: Sweep, found: Particle) -> State:
-        old, chart = state.particles, self.chart(state)
-        new, accept = self._metropolis(key, state, found, sweep.log_ratio)
-        before, after = jnp.split(chart.coordinates(self.space, jnp.vstack([old.point, new.point])), 2)
-        counts = state.counts
-        acceptance = jnp.where(counts.sweeps, 0.9 * counts.acceptance + 0.1 * accept.mean(), accept.mean())
+        new, accepted = _metropolis(key, state, found, sweep.log_ratio)
+        both = self.chart(state).coordinates(self.space, jnp.vstack([state.particles.point, new.point]))
+        counts, share = state.counts, accepted.mean(dtype=float)
+        acceptance = jnp.where(counts.sweeps, 0.9 * counts.acceptance + 0.1 * share, share)
         return state._replace(
             particles=new,
             sweep=state.sweep + 1,
-            tuning=self._schedule.learn(state.tuning, sweep.variants, before, after, accept),
+            tuning=self._schedule.learn(state.tuning, sweep.variants, *jnp.split(both, 2), accepted),
             counts=counts._replace(sweeps=counts.sweeps + 1, acceptance=acceptance),
         )
 
-    def _temper(self, key: Array, state: State) -> State:
-        """Raise the temperature by one stage, and resample."""
-        terms = jnp.where(state.new[None, :, None], state.particles.terms, 0).sum(axis=1)
-        first_leg = state.temperature < 1
-        gains = jnp.where(first_leg, terms[:, ROBUST], terms[:, EXACT] - terms[:, ROBUST])
-        possible = jnp.isfinite(gains) & jnp.isfinite(self.log_density(state))
-        best = gains.max(where=possible, initial=-jnp.inf)
-        gains, end = jnp.where(possible, gains - best, -jnp.inf), jnp.where(first_leg, 1.0, COLD)
-        wanted = jnp.log(possible.sum()) + np.log(EFFECTIVE_SHARE) / jnp.sqrt(state.orders.effort)
-        most = jnp.log(end - state.temperature)
-        least = jnp.minimum(most, jnp.log(jnp.maximum(2e-6 * state.temperature, 1e-30)))
-        log_rise = dichotomy(
-            lambda log_rise: log_ess(jnp.exp(log_rise) * gains) - wanted, least, most, 1e-2, 30
-        )
-        log_rise = jnp.where(state.stage >= MAX_STAGES, most, jnp.where(jnp.isnan(log_rise), least, log_rise))
-        temperature = jnp.where(
-            log_rise == most, end, jnp.minimum(state.temperature + jnp.exp(log_rise), end)
-        )
-        rise = temperature - state.temperature
+    def _propose_step(self, key: Array, state: State) -> tuple[State, Sweep]:
+        """Make room for a new step. Its latents are drawn when it is replayed."""
+        space, points, first = self.space, state.particles.point, state.time < 0
+        time, ages = jnp.where(first, self.ahead, state.time + 1), np.arange(len(state.new))
+        state = state._replace(time=time, new=jnp.where(first, (ages < time) | (ages == ages[-1]), ages == 0))
+        if space.window:
+            seeds = jax.random.randint(key, (self.count, space.window + 1), 0, SEEDS).astype(float)
+            rows = jnp.zeros((*seeds.shape, space.step_size)).at[..., -1].set(seeds)
+            begun = points.at[:, space.static_size :].set(rows.reshape(self.count, -1))
+            points = jnp.where(first, begun, space.aged(points, rows[:, 0]))
+            tuning = state.tuning._replace(correlation=space.aged(state.tuning.correlation))
+            state = state._replace(
+                mean=space.aged(state.mean), spread=space.aged(state.spread), tuning=tuning
+            )
+        if self.target.learns:
+            older = jax.tree.map(partial(jnp.roll, shift=1, axis=0), state.summaries)
+            summaries = jax.tree.map(lambda rows, row: rows.at[0].set(row), older, state.samples.summary())
+            state = state._replace(summaries=summaries, samples=Samples.of(state.particles.parameters))
+        return state, Sweep.to(points)
 
-        log_total, effective = logsumexp(rise * gains), jnp.exp(log_ess(rise * gains))
-        chosen = systematic(key, jnp.exp(rise * gains - log_total), self.count)
-        chosen = jnp.where(
-            possible[chosen], chosen, gains.argmax()
-        )  # rounding can pick a last one of no weight
-        distinct = (1 + (jnp.diff(chosen) != 0).sum()) / self.count
-        correlation = 1 - distinct * (1 - state.tuning.correlation.mean(axis=0, keepdims=True))
+    def _extend(self, key: Array, state: State, sweep: Sweep, found: Particle) -> State:
+        drawn, (mean, spread) = state.new[self.space.age], self.space.moments(found.point)
         return state._replace(
-            particles=jax.tree.map(lambda leaf: leaf[chosen], state.particles),
-            temperature=temperature,
-            stage=state.stage + 1,
-            sweep=jnp.where(
-                distinct > 0.95, jnp.minimum(state.sweep, state.orders.moves * state.orders.effort), 0
-            ),
-            impossible=~possible.any(),
-            log_evidence=state.log_evidence + rise * best + log_total - np.log(self.count),
-            tuning=state.tuning._replace(
-                correlation=jnp.repeat(correlation, GROUPS, axis=0), fit=state.tuning.fit.resampled()
-            ),
-            counts=state.counts._replace(
-                stages=state.counts.stages + (distinct < 1),
-                least_effective=jnp.minimum(state.counts.least_effective, effective),
-            ),
+            particles=self._slid(state, found) if self.target.lagged else found,
+            temperature=jnp.zeros(()),
+            held=jnp.zeros_like(state.held),
+            stage=jnp.zeros_like(state.stage),
+            sweep=jnp.full_like(state.sweep, 2**30),  # the last step's moves are over
+            mean=jnp.where(drawn, mean, state.mean),
+            spread=jnp.where(drawn, spread, state.spread),
         )
+
+    def _slid(self, state: State, found: Particle) -> Particle:
+        """Drop the step that has left the window, and score the parameters by the summary that includes it."""
+        window, static = self.space.window, jnp.zeros((self.count, 3))
+        if self.target.learns:
+            static = static.at[:, BASE].set(
+                state.summary(window).log_density(found.parameters, found.log_volume)
+            )
+        terms = found.terms.at[:, window].set(0).at[:, -1].set(static)
+        return found._replace(anchor=found.second, terms=jnp.where(state.time > window, terms, found.terms))
+
+    def _propose_parameters(self, data: Data, key: Array, state: State) -> tuple[State, Sweep]:
+        draws = state.summary(jnp.minimum(state.time, self.space.window)).matched_draws(key, self.count)
+        with_parameters = partial(self.target.with_parameters, data=data, key=state.key)
+        return state, Sweep.to(jax.vmap(with_parameters)(state.particles.point, draws))
+
+    def _learn(self, key: Array, state: State, sweep: Sweep, found: Particle) -> State:
+        summary = state.summary(jnp.minimum(state.time, self.space.window))
+        back, there = (summary.log_density(p.parameters, p.log_volume) for p in (state.particles, found))
+        new, accepted = _metropolis(key, state, found, back - there)
+        return state._replace(particles=new, samples=state.samples.after(new.parameters, accepted))
 
     def _map(self, fn: Any, particles: Any) -> Any:
         """In chunks whose images stay in cache."""
@@ -467,13 +264,12 @@ class Sampler:
         return jax.lax.map(fn, particles, batch_size=self._chunk)
 
 
-def _summary(state: State, rows: Array | int) -> Normal:
-    """From before the newest so many steps."""
-    summary: Normal = jax.tree.map(lambda each: each[jnp.maximum(rows - 1, 0)], state.summaries)
-    return summary
+def _metropolis(key: Array, state: State, found: Particle, log_ratio: Array) -> tuple[Particle, Array]:
+    gain = state.log_density(found) - state.log_density() + log_ratio
+    differs = (found.point != state.particles.point).any(axis=1)
+    accepted = differs & (jnp.log(jax.random.uniform(key, gain.shape)) < gain)
 
+    def either(new: Array, old: Array) -> Array:
+        return jnp.where(jnp.expand_dims(accepted, range(1, new.ndim)), new, old)
 
-def _counted(state: State, **more: Any) -> State:
-    totals = {name: getattr(state.counts, name) for name in more}
-    totals = {name: total + jnp.asarray(more[name], total.dtype) for name, total in totals.items()}
-    return state._replace(counts=state.counts._replace(**totals))
+    return jax.tree.map(either, found, state.particles), accepted

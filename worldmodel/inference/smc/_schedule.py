@@ -22,8 +22,9 @@ from ._sightings import Sightings
 from ._space import Chart, Points, Space
 
 TARGET_ACCEPTANCE = 0.25
-LEAST_EXPLORING, MOST_EXPLORING = 0.1, 0.85
-EASY_JUMP = 0.15
+# The share of picks that go by fixed shares. It is high where some coordinates jump less than is easy, which is a sign
+# of several modes, and low when many steps must be replayed.
+LEAST_EXPLORING, MOST_EXPLORING, EASY_JUMP = 0.1, 0.85, 0.15
 
 
 class Tuning(NamedTuple):
@@ -32,6 +33,11 @@ class Tuning(NamedTuple):
     correlation: Float[Array, "groups size"]
     fit: Fit
 
+    def resampled(self, distinct: Array) -> "Tuning":
+        """After a resampling that kept this share of the particles, and mixed up the groups."""
+        correlation = 1 - distinct * (1 - self.correlation.mean(axis=0, keepdims=True))
+        return self._replace(correlation=jnp.repeat(correlation, GROUPS, axis=0), fit=self.fit.resampled())
+
 
 class Sweep(NamedTuple):
     """A proposal for every particle, and the variant that each group used."""
@@ -39,6 +45,10 @@ class Sweep(NamedTuple):
     points: Points
     log_ratio: Float[Array, " particles"]
     variants: Array
+
+    @staticmethod
+    def to(points: Points) -> "Sweep":
+        return Sweep(points, jnp.zeros(len(points)), jnp.zeros(GROUPS, int))
 
 
 class Schedule:
@@ -80,7 +90,7 @@ class Schedule:
     ) -> tuple[Tuning, Sweep]:
         space, count = self._space, len(points)
         if not self._kernels:
-            return tuning, Sweep(points, jnp.zeros(count), jnp.zeros(GROUPS, int))
+            return tuning, Sweep.to(points)
         uniform = jax.random.uniform(key, (2 * space.size + CHOICES + 2, count), minval=1e-7)
         per_coordinate, choices, (step_luck, pick_luck) = jnp.split(
             uniform, [2 * space.size, len(uniform) - 2]

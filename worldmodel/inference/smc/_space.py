@@ -40,6 +40,7 @@ class Space:
         parameters: A mask of the static coordinates that may still move once the window has left the start.
         low, high: The bounds of discrete coordinates, which are infinite where unknown.
         poses: (poses, 7) indices, of which the first `current` are static or of the newest step.
+        owner: For each pose, the current one that is of the same body.
         vectors: The indices of current coordinates that are not of poses, but might move a body as a kick does.
         items: For each length that sites' first axes have, the (length, coordinates) indices of those sites.
             Such sites, as are poses and velocities, probably describe the same things.
@@ -71,6 +72,8 @@ class Space:
                 self.real[at] = True
         self.poses = np.concatenate(poses)
         self.current = int((self.age[self.poses[:, 0]] <= 0).sum())
+        lasting = int((self.age[self.poses[:, 0]] < 0).sum())
+        self.owner = np.append(np.arange(lasting), np.tile(np.arange(lasting, self.current), rows))
         self.parameters = np.zeros(self.size, bool)
         for site in parameter_sites(static.sites):
             self.parameters[static.indices[site.name]] = True
@@ -98,13 +101,27 @@ class Space:
         count = rows.shape[-1] // self.step_size
         return points[..., : self.static_size], rows.reshape(*rows.shape[:-1], count, self.step_size)
 
-    def aged(self, points: Array, newest: Array) -> Array:
-        """Each step made one older, to make room for a new one."""
+    def aged(self, points: Array, newest: Array | None = None) -> Array:
+        """Each step made one older, to make room for a new one, which is zeros unless it is given."""
+        newest = jnp.zeros((*points.shape[:-1], self.step_size)) if newest is None else newest
         kept = points[..., self.static_size : -self.step_size]
         return jnp.concatenate([points[..., : self.static_size], newest, kept], axis=-1)
 
+    def moments(self, points: Points) -> tuple[Array, Array]:
+        """Each coordinate's mean and deviation, which is exactly 0 if it does not vary, and in radians for a turn."""
+        finite = jnp.isfinite(points)
+        low, high = (
+            points.min(0, where=finite, initial=jnp.inf),
+            points.max(0, where=finite, initial=-jnp.inf),
+        )
+        spread = jnp.where(high > low, points.std(axis=0, where=finite), 0)
+        if len(at := self.poses[:, 3:]):
+            likeness = ((points[1:, at] * points[:-1, at]).sum(axis=-1) ** 2).mean(axis=0)
+            spread = spread.at[at].set(jnp.sqrt(jnp.maximum(2 * (1 - likeness) / 3, 1e-10))[:, None])
+        return points.mean(axis=0, where=finite), spread
+
     def blocks(self, kind: np.ndarray) -> list[Block]:
-        """Among coordinates of one kind: all, each site, and each item alone and with the scalars that all items share."""
+        """Among coordinates of one kind: all, each site, and each item, alone and with the static scalars."""
         by_name = defaultdict(list)
         for site, at in self._sites:
             by_name[site.name].append(at.ravel())

@@ -4,9 +4,10 @@ A normal distribution over the unconstrained parameters stands in for their prio
 window. That is assumed-density filtering, as in Erol et al. (2017), "A nearly-black-box online algorithm for joint
 parameter and state estimation in temporal models".
 
-Fitted to resampled particles, it would narrow and drift at every step whether or not the step said anything. So each step
-ends with independence Metropolis–Hastings from the old summary, whose proposals have exactly its mean and covariance.
-A step that says nothing accepts them all, and changes nothing. The new summary is widened by what error is left.
+Fitted to resampled particles, it would narrow and drift at every step whether or not the step said anything. So each
+step ends with independence Metropolis–Hastings from the old summary, whose proposals have exactly its mean and
+covariance. A step that says nothing accepts them all, and changes nothing. The new summary is widened by what error is
+left.
 """
 
 from typing import NamedTuple
@@ -22,8 +23,7 @@ Parameters = Float[Array, "particles parameters"]
 
 
 class Normal(NamedTuple):
-    """`root` is Cholesky's factor of the covariance. Its inverse is kept too: in jaxlib 0.10, a batch of triangular
-    solves can deadlock XLA's threads."""
+    """`root` is Cholesky's factor of the covariance, and `whitening` its inverse."""
 
     mean: Float[Array, "*batch parameters"]
     root: Float[Array, "*batch parameters parameters"]

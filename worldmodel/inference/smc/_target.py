@@ -71,12 +71,16 @@ class Particle(NamedTuple):
 
 
 class Target:
-    """Scores one particle. The series in `data` may be a ring buffer, as step t is read from row t mod its length."""
+    """Scores one particle.
+
+    The series in `data` may be a ring buffer, as step t is read from row t mod its length. The proposal is given the
+    first `shown` rows.
+    """
 
     def __init__(
-        self, structure: Structure, window: int, lagged: bool, proposal: Any, step_proposal: Any
+        self, structure: Structure, window: int, lagged: bool, shown: int, proposal: Any, step_proposal: Any
     ) -> None:
-        self.structure, self.lagged = structure, lagged
+        self.structure, self.lagged, self._shown = structure, lagged, shown
         self._proposal, self._step_proposal = proposal, step_proposal
         self.space = Space(Layout(structure.static), Layout(structure.per_step), window)
         self.static_derived, self.step_derived = map(Layout, structure.derived)
@@ -197,7 +201,7 @@ class Target:
     ) -> tuple[dict[str, Array], Array]:
         if self._proposal is None:
             return {}, jnp.zeros(())
-        shown = data.static | data.series
+        shown = data.static | jax.tree.map(lambda series: series[: self._shown], data.series)
         if hasattr(self._proposal, "_propose"):
             proposed: tuple[dict[str, Array], Array] = self._proposal._propose(shown, values, key, draw)
             return proposed

@@ -1,0 +1,111 @@
+"""Each move leaves a known distribution as it is, however wrong its guesses about the scene are."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+import pytest
+from scipy import stats
+
+import worldmodel as wm
+from worldmodel._symmetry import Symmetry
+from worldmodel.inference import smc
+from worldmodel.inference._sites import Layout, Site
+from worldmodel.inference.smc._schedule import Schedule
+from worldmodel.inference.smc._sightings import GROUP, POINTS, Sightings
+from worldmodel.inference.smc._space import Chart, Space
+from worldmodel_renderers.shapes import Box, Capsule, Sphere
+
+COUNT, SWEEPS = 4096, 24
+CENTERS = wm.pose.make(0.1 * jnp.eye(3), wm.pose.quaternion_from_rotation_vector(0.5 * jnp.eye(3)))
+PRIORS = {
+    "poses": wm.NormalPose(CENTERS, 0.15, 0.7),
+    "kicks": dist.Normal(0.2 * jnp.eye(3, 2), 0.3),
+    "rate": dist.Gamma(3.0, 2.0),
+    "count": dist.Poisson(4.0),
+    "face": dist.Categorical(jnp.array([0.1, 0.6, 0.3])),
+}
+LAYOUT = Layout(
+    [
+        Site("poses", (3, 7), "float32", "pose"),
+        Site("kicks", (3, 2), "float32", "real"),
+        Site("rate", (), "float32", "positive"),
+        Site("count", (), "int32", "discrete"),
+        Site("face", (), "int32", "discrete", (0, 2)),
+    ]
+)
+SPACE = Space(LAYOUT, Layout([]), 0)
+
+
+def upwards(latents):
+    numpyro.sample("rate", dist.LogNormal(jnp.log(latents["rate"]) + 0.2, 0.5))
+
+
+def log_density(point):
+    values, log_jacobian = LAYOUT.values(point)
+    terms = (
+        jnp.where(prior.support(values[name]), prior.log_prob(values[name]), -jnp.inf).sum()
+        for name, prior in PRIORS.items()
+    )
+    return log_jacobian + sum(terms)
+
+
+def sightings():
+    rng, symmetries = (
+        np.random.default_rng(0),
+        list(map(Symmetry.of, (Box((1, 2, 3)), Capsule(1, 1), Sphere(1)))),
+    )
+    axes, rays = (
+        x / np.linalg.norm(x, axis=1, keepdims=True) for x in (rng.normal(size=(3, 4)), np.ones((POINTS, 3)))
+    )
+    turns = np.array([np.resize(each.turns, (GROUP, 4)) for each in symmetries])
+    points, nudges = 0.1 + 0.05 * rng.normal(size=(POINTS, 3)), 0.1 + 0.1 * rng.normal(size=(POINTS, 6))
+    spins, radius = np.array([each.spins for each in symmetries]), np.array([0.05, 0.1, 0.2])
+    seen = Sightings(
+        np.arange(3), turns, spins, axes, radius, 0.1 * np.eye(3), points, rays, nudges, np.True_
+    )
+    return jax.tree.map(jnp.asarray, seen)
+
+
+def features(points):
+    poses = points[:, :21].reshape(-1, 3, 7)
+    turns = wm.pose.rotation_vector(
+        wm.pose.quaternion_multiply(wm.pose.quaternion_inverse(CENTERS[:, 3:]), poses[..., 3:])
+    )
+    parts = poses[..., :3], turns, np.linalg.norm(turns, axis=-1), points[:, 21:-1]
+    return np.hstack([np.reshape(part, (len(points), -1)) for part in parts])
+
+
+@pytest.fixture(scope="module")
+def draws():
+    def draw(key):
+        keys = jax.random.split(key, len(PRIORS))
+        values = {name: prior.sample(key) for (name, prior), key in zip(PRIORS.items(), keys, strict=True)}
+        return jnp.append(LAYOUT.vector(values), 0)
+
+    return jnp.split(jax.jit(jax.vmap(draw))(jax.random.split(jax.random.key(0), 5 * COUNT)), [COUNT])
+
+
+@pytest.mark.optimized
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize(
+    "kernel", [*smc.KERNELS, smc.Metropolis(upwards)], ids=lambda each: type(each).__name__
+)
+def test_a_move_keeps_its_target(kernel, draws):
+    (start, exact), schedule, seen = draws, Schedule(SPACE, [kernel]), sightings()
+    chart, prior, active = Chart(CENTERS[:, 3:], seen.turns, seen.spins), SPACE.moments(start), ~SPACE.seeds
+
+    def sweep(carry, key):
+        tuning, points = carry
+        tuning = tuning._replace(correlation=jnp.ones_like(tuning.correlation))
+        tuning, proposed = schedule.propose(
+            key, tuning, points, chart, seen, prior, jnp.array(active), jnp.array(0)
+        )
+        gain = jax.vmap(log_density)(proposed.points) - jax.vmap(log_density)(points) + proposed.log_ratio
+        accepted = jnp.log(jax.random.uniform(jax.random.fold_in(key, 9), gain.shape)) < gain
+        return (tuning, jnp.where(accepted[:, None], proposed.points, points)), None
+
+    (_, end), _ = jax.lax.scan(sweep, (schedule.start(), start), jax.random.split(jax.random.key(1), SWEEPS))
+    assert (end != start).any(axis=1).mean() > 0.5
+    assert stats.ks_2samp(features(end), features(exact), method="asymp").pvalue.min() > 1e-4
