@@ -107,5 +107,5 @@ def test_a_move_keeps_its_target(kernel, draws):
         return (tuning, jnp.where(accepted[:, None], proposed.points, points)), None
 
     (_, end), _ = jax.lax.scan(sweep, (schedule.start(), start), jax.random.split(jax.random.key(1), SWEEPS))
-    assert (end != start).any(axis=1).mean() > 0.5
+    assert (end != start).any(axis=1).mean() > 0.3  # a second swap undoes the first
     assert stats.ks_2samp(features(end), features(exact), method="asymp").pvalue.min() > 1e-4

@@ -87,7 +87,8 @@ def calibrate(
     records = unstack(
         simulate(truth or episode, jax.random.split(truth_key, checks.count("trials", trials)), args)
     )
-    rng, rows, warned = numpy_generator(tie_key), [], []
+    rng, warned = numpy_generator(tie_key), []
+    rows: list[dict[str, tuple[np.ndarray, ...]]] = []
     with bar("Calibrating") as report, warnings.catch_warnings(action="ignore", category=UserWarning):
         for record, trial_key in zip(records, jax.random.split(key, trials), strict=True):
             cut = {

@@ -247,7 +247,7 @@ def _circular_summary(angles: np.ndarray) -> dict[str, np.ndarray]:
 def _pose_summary(poses: np.ndarray, symmetries: Sequence[Symmetry]) -> dict[str, np.ndarray]:
     found, quaternions = _summary(poses[..., :3]), poses[..., 3:].reshape(len(poses), -1, 4)
     means, angles = np.full(quaternions.shape[1:], np.nan), np.full(quaternions.shape[1], np.nan)
-    for index in np.flatnonzero(np.isfinite(quaternions).all(axis=(0, 2))):
+    for index in np.flatnonzero(np.isfinite(quaternions).all(axis=(0, 2))).tolist():
         symmetry, draws = symmetries[index % len(symmetries)], quaternions[:, index]
         means[index] = symmetry.mean(draws)
         angles[index] = np.sqrt((symmetry.rotation_vectors(draws, means[index]) ** 2).sum(axis=1).mean())

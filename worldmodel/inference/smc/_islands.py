@@ -10,8 +10,10 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
+from ...batching._arguments import is_key
 from .._conditioning import Data
 from .._progress import Report
 from ._checks import CLEAR_DISAGREEMENT, CLEAR_GAP, Verdict
@@ -142,7 +144,7 @@ class Islands:
         prior = np.asarray(
             self.runner.init(self._keys(1)[0], data, _arrays(Orders(0, False, 0))).particles.point
         )
-        state = jax.tree.map(np.array, _unmixed(state._replace(key=None)))._replace(key=state.key)
+        state = jax.tree.map(lambda leaf: leaf if is_key(leaf) else np.array(leaf), _unmixed(state))
         static = doubtful[self.runner.sampler.space.age[doubtful] < 0]
         state.particles.point[:, static] = prior[:, static]
         state.particles.terms[..., BASE] = -np.inf  # so that any first move is accepted, and scores them
@@ -238,8 +240,8 @@ def _with_evidence(island: Island, old: State) -> Island:
 
 def _unmixed(state: State) -> State:
     """The same particles, with a stage's moves owed."""
-    owed = np.ones_like(state.tuning.correlation)
-    return state._replace(sweep=np.zeros_like(state.sweep), tuning=state.tuning._replace(correlation=owed))
+    owed = jnp.ones_like(state.tuning.correlation)
+    return state._replace(sweep=jnp.zeros_like(state.sweep), tuning=state.tuning._replace(correlation=owed))
 
 
 def _arrays(orders: Orders) -> Orders:

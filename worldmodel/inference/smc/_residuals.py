@@ -74,9 +74,9 @@ class Residuals(NamedTuple):
         depth, sigma, outliers, missing, clutter = (
             spread(part, 0) for part in (fn.depth, fn.sigma, fn.outliers, fn.missing, fn.clutter)
         )
-        missing = jnp.where(value == 0, missing, 0) if "missing" in fn._faults else None
+        unread = jnp.where(value == 0, missing, 0) if "missing" in fn._faults else None
         cluttered = (clutter > 0) & (value > 0) & ((value < depth) | (depth == 0))
-        return Residuals(value - depth, sigma, weight, outliers, missing, cluttered)
+        return Residuals(value - depth, sigma, weight, outliers, unread, cluttered)
 
     @property
     def is_image(self) -> bool:
@@ -148,7 +148,7 @@ def worst_misfit(site: str, step: int | None, found: Surprise, tests: int) -> Mi
         excess = _chernoff(total, count) - np.log(error.size / side)
         if excess.max(initial=-np.inf) > worst and error.size > 1:
             worst, at = excess.max(), np.unravel_index(excess.argmax(), error.shape)
-            place = _describe(at, side, weighted, error) if is_image else _describe_entry(at, error)
+            place = _describe(at, int(side), weighted, error) if is_image else _describe_entry(at, error)
     return Misfit(float(worst - np.log((len(sides) + 1) * tests / FALSE_ALARMS)), site, step, place)
 
 

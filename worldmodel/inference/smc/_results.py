@@ -46,7 +46,7 @@ def window_rows(islands: Islands, ages: range, count: int) -> Rows:
     points, derived = _pooled(
         [(state.particles.point, state.particles.derived[1]) for state in states], count
     )
-    rows, derived = (each[:, ages[::-1]] for each in (sampler.space.split(points)[1], derived))
+    rows, derived = (np.asarray(each)[:, ages[::-1]] for each in (sampler.space.split(points)[1], derived))
     return sampler.space.step.batch_values(rows) | sampler.target.step_derived.batch_values(derived)
 
 

@@ -39,13 +39,13 @@ class Settings(NamedTuple):
     """What the compiled sampler depends on, besides the model and the kernels.
 
     Attributes:
-        count, chunk: How many particles there are, and how many are replayed at once.
+        particles, chunk: How many particles there are, and how many are replayed at once.
         ahead: How many steps are taken in together with the static part.
         seeded: Whether the density depends on the particles' seeds.
         correlations: The autocorrelations at which moves stop: after a stage, and at the end.
     """
 
-    count: int
+    particles: int
     chunk: int
     ahead: int
     seeded: bool
@@ -101,7 +101,11 @@ class Sampler:
         """Take in the next step of the episode, or make one sweep of moves. Then temper as far as needs no moves."""
         propose_key, accept_key, temper_key = jax.random.split(key, 3)
         phases = 2 + self.target.learns
-        proposers = [self._propose_move, self._propose_step, partial(self._propose_parameters, data)][:phases]
+        proposers: list[Any] = [
+            self._propose_move,
+            self._propose_step,
+            partial(self._propose_parameters, data),
+        ][:phases]
         phase = jnp.where(self._mixed(state) & self.target.learns, LEARN, MOVE)
         phase = jnp.where(self._settled(state) | state.orders.predict, EXTEND, phase)
         state, sweep = jax.lax.switch(phase, proposers, propose_key, state)
@@ -138,7 +142,7 @@ class Sampler:
         static = (space.age < 0) & (space.parameters | (state.time <= space.window))
         in_window = (space.age >= 0) & (space.age < jnp.minimum(state.time, space.window))
         matter = ((state.spread > 0) | space.discrete) & (self._seeded | ~space.seeds)
-        return (static | in_window) & matter & ~(state.held & (state.temperature < RELEASE))
+        return jnp.asarray(static | in_window) & matter & ~(state.held & (state.temperature < RELEASE))
 
     def _settled(self, state: State) -> Array:
         """Whether the newest step has been taken in."""
@@ -168,7 +172,9 @@ class Sampler:
             if_short = partial(jnp.where, (phase == MOVE) & self._is_short(state))
             rows, anchor = jax.tree.map(if_short, (1, old.latest), (rows, anchor))
         window = Window(state.time, rows, phase == EXTEND, state.summary(rows))
-        found = self._map(lambda start: self.target.replay(*start, window, data, state.key), (points, anchor))
+        found = self._map(
+            lambda start: self.target.replay(start[0], start[1], window, data, state.key), (points, anchor)
+        )
         if self._alternates:
             found = jax.tree.map(if_short, old.with_newest_step(found), found)
         return state.counted(replays=1, rendered=self.count * jnp.maximum(rows, 1)), found
@@ -194,13 +200,14 @@ class Sampler:
 
     def _move(self, key: Array, state: State, sweep: Sweep, found: Particle) -> State:
         new, accepted = _metropolis(key, state, found, sweep.log_ratio)
-        both = self.chart(state).coordinates(self.space, jnp.vstack([state.particles.point, new.point]))
+        both = jnp.vstack([state.particles.point, new.point])
+        before, after = jnp.split(self.chart(state).coordinates(self.space, both), 2)
         counts, share = state.counts, accepted.mean(dtype=float)
         acceptance = jnp.where(counts.sweeps, 0.9 * counts.acceptance + 0.1 * share, share)
         return state._replace(
             particles=new,
             sweep=state.sweep + 1,
-            tuning=self._schedule.learn(state.tuning, sweep.variants, *jnp.split(both, 2), accepted),
+            tuning=self._schedule.learn(state.tuning, sweep.variants, before, after, accepted),
             counts=counts._replace(sweeps=counts.sweeps + 1, acceptance=acceptance),
         )
 

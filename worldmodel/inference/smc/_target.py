@@ -99,7 +99,7 @@ class Target:
             .at[: space.static_size]
             .set(jnp.append(_coordinates(space.static, scorer.values, key), seed))
         )
-        state = self.structure.model.state(rollout.carry) if space.window else []
+        state = self.structure.model.state(rollout.carry) if rollout and space.window else []
         rows = len(space.split(point)[1])
         derived = jnp.zeros(self.static_derived.size), jnp.zeros((rows, self.step_derived.size))
         anchor = state if self.lagged else []
@@ -120,7 +120,7 @@ class Target:
             first = jnp.where(slid, jnp.zeros(3).at[BASE].set(stand_in), first)
         terms = jnp.zeros((len(rows) + 1, 3)).at[-1].set(first)
         derived = jnp.zeros((len(rows), self.step_derived.size))
-        state = self.structure.model.state(rollout.carry) if space.window else []
+        state = self.structure.model.state(rollout.carry) if rollout and space.window else []
         if self.lagged:
             state = jax.tree.map(partial(jnp.where, slid), anchor, state)
         second = state if self.lagged else []
