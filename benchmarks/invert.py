@@ -223,7 +223,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("parts", nargs="*", default=list(parts))
     parser.add_argument("--truths", type=int)
-    parser.add_argument("--seed", type=int, default=1, help="the sampler was tuned on seeds 0 and 100")
+    parser.add_argument("--seed", type=int, default=2, help="the sampler was tuned on seeds 0, 1 and 100")
     parser.add_argument("--verbose", action="store_true")
     options = parser.parse_args()
     for part in options.parts:

@@ -86,10 +86,16 @@ def test_with_nothing_to_infer_it_gives_the_evidence():
     assert posterior.log_evidence == pytest.approx(float(exact), abs=1e-4)
 
 
-@pytest.mark.parametrize("kernels", [smc.RandomWalk(), [smc.RandomWalk], [lambda latents: None]])
+@pytest.mark.parametrize("kernels", [smc.RandomWalk(), [], [smc.RandomWalk], [lambda latents: None]])
 def test_what_is_not_a_list_of_moves_is_refused(kernels):
     with pytest.raises(TypeError, match="kernels must be a list of moves"):
         wm.SMC(kernels=kernels)
+
+
+def test_a_proposal_with_no_density_is_refused():
+    double = smc.Metropolis(lambda latents: numpyro.sample("mass", dist.Delta(2 * latents["mass"])))
+    with pytest.raises(ValueError, match="gives 'mass' a Delta"):
+        wm.infer(weighing, {"reading": [0.0]}, wm.SMC(kernels=[double]), key=KEY)
 
 
 def test_ctrl_c_stops_it(request):

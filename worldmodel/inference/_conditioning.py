@@ -209,7 +209,9 @@ def observation(model: Model, name: str, given: Any, *, one_row: bool = False) -
     try:
         numbers = np.ma.filled(np.ma.masked_array(given, dtype=float), np.nan)
     except (TypeError, ValueError) as error:
-        raise ValueError(f"the value observed for {name!r} is not an array of numbers") from error
+        raise ValueError(
+            f"the value observed for {name!r} is not an array of numbers. Pad rows of different lengths with NaN."
+        ) from error
     if name in model.looped and not one_row:
         if numbers.shape[1:] != site.shape[1:] or not numbers.ndim or not 0 < len(numbers) <= site.shape[0]:
             raise ValueError(

@@ -72,7 +72,7 @@ class Islands:
         verdict, stalled = self._judge(islands, data, time), 0
         for attempt, moves, effort in self._tries() if time >= self.retry_from else ():
             failed, is_slight = self._failed(verdict, final), not (verdict.unfit or verdict.is_split)
-            if not failed or stalled >= PATIENCE + 2 * verdict.is_split or (is_slight and attempt > PATIENCE):
+            if not failed or stalled >= PATIENCE + verdict.is_split or (is_slight and attempt > PATIENCE):
                 break
             starts = [self._restart(i, attempt, verdict, before, islands[i][-1], data) for i in failed]
             tried, self.retries = list(islands), self.retries + 1
@@ -81,7 +81,7 @@ class Islands:
                 tried[index] = _with_evidence(island, islands[index][-1])
             new = self._judge(tried, data, time)
             # Tries that find nothing better say that the model is at fault.
-            is_better = (new.scores > verdict.scores + 3 * CLEAR_GAP).any()
+            is_better = new.scores.max() > verdict.scores.max() + 3 * CLEAR_GAP
             stalled = 0 if is_better or not all(new.misfits) else stalled + 1
             worse = [i for i in (failed if self.lagged else new.unfit) if new.scores[i] < verdict.scores[i]]
             islands = [islands[index] if index in worse else island for index, island in enumerate(tried)]
@@ -157,9 +157,9 @@ class Islands:
         if verdict.scores.max() == -np.inf:
             reached = int(islands[0][-1].time)
             raise ValueError(
-                f"what is observed {f'at step {reached - 1}' if reached else 'at first'} is impossible, or gives "
-                "NaN, for every particle. Check the values, and that every scale is positive. If they are images, "
-                "allow for some outliers, as in DepthNoise(..., outliers=0.01)."
+                f"what is observed {f'by step {reached - 1} ' if reached else ''}is impossible, or gives "
+                "NaN, for every particle. Check that the values lie in their supports, and that every scale is "
+                "positive. In images, allow for some outliers, as in DepthNoise(..., outliers=0.01)."
             )
         best = int(verdict.scores.argmax())
         lost = verdict.scores == -np.inf

@@ -47,6 +47,7 @@ MAX_RETRIES = 20
 SMALLEST_ISLAND = 32  # which is also how many samples the default physics steps at once
 # The autocorrelations at which moves stop, after a stage and at the end. Images are dear, so they get fewer moves.
 THRIFTY, THOROUGH = (0.4, 0.2), (0.1, 0.03)
+FEW_FRAMES = 3
 CHUNK_NUMBERS = 2**18  # observed numbers in one step of one chunk
 
 
@@ -88,8 +89,12 @@ class SMC:
             checks.count("retries", self.retries, MAX_RETRIES)
         if self.lag is not None:
             checks.count("lag", self.lag)
+        for name in ("proposal", "step_proposal"):
+            if not (getattr(self, name) is None or callable(getattr(self, name))):
+                network = ", or what PosteriorNetwork.load gives" if name == "proposal" else ""
+                raise TypeError(f"{name} must be a NumPyro function{network}, not {getattr(self, name)!r}")
         if self.kernels is not None:
-            given = self.kernels if isinstance(self.kernels, Sequence) else [None]
+            given = self.kernels if isinstance(self.kernels, Sequence) and self.kernels else [None]
             if not all(isinstance(each, Kernel) and not isinstance(each, type) for each in given):
                 raise TypeError(
                     "kernels must be a list of moves, such as [smc.RandomWalk(), smc.Metropolis(proposal)], "
@@ -120,7 +125,8 @@ class SMC:
     def _sizes(self, problem: Problem, length: int) -> tuple[int, int, int]:
         """How many islands there are, how many particles each has, and how many draws are wanted."""
         if self.particles is None and _numbers(problem) >= IMAGE_SIZE:
-            return 2, 64, 256
+            # Few frames are cheap to replay and leave more modes, of which a larger population loses fewer.
+            return 2, 128 if length <= FEW_FRAMES else 64, 256
         draws = self.particles or (1024 if problem._structure.model.looped else 8192)
         islands = min(max(draws // 256, 2), 8)
         return islands, math.ceil(draws / islands), draws

@@ -81,8 +81,8 @@ def _diagnostics(islands: Islands, points: np.ndarray) -> dict[str, Any]:
         (len(np.unique(points[:, at], axis=0)) for at in columns if varies[at].any()), default=count
     )
     effective = count * np.mean([each.least_effective for each in counts]) / islands.runner.sampler.count
-    warnings = [*_disagreement(islands), *_misfit(islands)]
-    if distinct < 0.1 * count or effective < 0.02 * count:
+    warnings = [*_misfit(islands), *_disagreement(islands)]
+    if distinct < 0.1 * count or (effective < 0.02 * count and not warnings):
         warnings.append(
             f"SMC collapsed: a site has {distinct} distinct values among {count} particles, and at worst "
             f"{effective:.0f} were effective. The posterior's spread is too small. Use more particles "

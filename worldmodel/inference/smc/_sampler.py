@@ -265,10 +265,14 @@ class Sampler:
         return state._replace(particles=new, samples=state.samples.after(new.parameters, accepted))
 
     def _map(self, fn: Any, particles: Any) -> Any:
-        """In chunks whose images stay in cache."""
+        """In chunks whose images stay in cache. The `batch_size` of `lax.map` fails on empty arrays."""
         if self._chunk >= self.count:
             return jax.vmap(fn)(particles)
-        return jax.lax.map(fn, particles, batch_size=self._chunk)
+        chunks = self.count // self._chunk
+        cut = jax.tree.map(lambda leaf: leaf.reshape(chunks, self._chunk, *leaf.shape[1:]), particles)
+        return jax.tree.map(
+            lambda leaf: leaf.reshape(self.count, *leaf.shape[2:]), jax.lax.map(jax.vmap(fn), cut)
+        )
 
 
 def _metropolis(key: Array, state: State, found: Particle, log_ratio: Array) -> tuple[Particle, Array]:

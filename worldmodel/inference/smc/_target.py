@@ -13,8 +13,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
+from numpyro.distributions import Delta
 
 from .._conditioning import Data, Structure, with_nan
+from .._densities import Factors
 from .._directions import RADIAL_SCALE
 from .._scoring import Scorer
 from .._sites import Layout, transform_to
@@ -250,6 +252,10 @@ class _ProposalScorer(Scorer):
             if name not in self._latents:
                 raise ValueError(
                     f"the proposal samples {name!r}, but the latents there are {', '.join(self._latents)}"
+                )
+            if isinstance(Factors.of(msg).base, Delta) and self._latents[name].dtype.kind == "f":
+                raise ValueError(
+                    f"the proposal gives {name!r} a Delta, which has no density to correct it by: use a narrow Normal"
                 )
             if shape != self._latents[name].shape:
                 raise ValueError(
