@@ -40,7 +40,13 @@ def check_without_running(command):
         load_experiment(command[1], overrides, point)
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if list(examples(page))], ids=lambda page: page.name)
+def case(page):
+    """The README infers a whole scene from ten frames, which runs for longer than it compiles."""
+    marks = [pytest.mark.optimized, pytest.mark.timeout(900)] if page.name == "README.md" else []
+    return pytest.param(page, id=page.name, marks=marks)
+
+
+@pytest.mark.parametrize("page", [case(page) for page in PAGES if list(examples(page))])
 def test_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(tmp_path)

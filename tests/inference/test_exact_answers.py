@@ -67,8 +67,15 @@ def test_a_fixed_lag_keeps_a_static_parameter_alive_over_a_long_run():
 
 
 def test_a_filter_without_moves_says_that_it_collapsed():
+    def sharp():
+        def step(carry, t):
+            numpyro.sample("y", dist.Normal(numpyro.sample("x", dist.Normal()), 0.01))
+            return carry
+
+        wm.rollout(step, None, 3)
+
     with pytest.warns(UserWarning, match="SMC collapsed"):
-        wm.infer(drifting, {"y": readings(80)}, wm.SMC(moves=0, lag=4), key=KEY, args=(80,))
+        wm.infer(sharp, {"y": np.zeros(3)}, wm.SMC(moves=0, lag=1), key=KEY)
 
 
 def test_proposals_change_the_effort_and_not_the_answer():

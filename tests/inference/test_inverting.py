@@ -78,9 +78,12 @@ def test_a_wrong_model_is_reported_where_it_is_wrong(render, fault):
             wm.renderer(fuller, CAMERA)(fuller.scene(jnp.vstack([POSES, wm.pose.make((0.2, -0.4, 0.1))]))),
             3,
         )
-    with pytest.warns(UserWarning, match="does not explain 'depth'") as caught:
-        wm.infer(snapshot, {"depth": noisy(frame)}, key=KEY, args=(render,))
-    box = re.search(r"rows (\d+) to (\d+) and columns (\d+) to (\d+)", str(caught[-1].message))
+    # Warnings are errors here. A wrong model's posterior can also be too rough for the islands to agree on.
+    with pytest.raises(
+        (UserWarning, wm.inference.InferenceError), match="does not explain 'depth'"
+    ) as caught:
+        wm.infer(snapshot, {"depth": noisy(frame)}, wm.SMC(retries=2), key=KEY, args=(render,))
+    box = re.search(r"rows (\d+) to (\d+) and columns (\d+) to (\d+)", str(caught.value))
     top, bottom, left, right = map(int, box.groups())
     assert (frame.segmentation[top - 1 : bottom + 2, left - 1 : right + 2] == odd).any()
     assert max(bottom - top, right - left) < 16

@@ -152,7 +152,7 @@ class Sampler:
     def _mixed(self, state: State) -> Array:
         """Whether this stage has had enough moves."""
         space, orders, active = self.space, state.orders, self.active(state)
-        last = orders.final & (state.time >= orders.until) & (state.temperature == COLD)
+        last = _is_last(state)
         most = orders.moves * orders.effort * jnp.where(last, FINAL_MOVES, 1)
         most *= jnp.where(self.target.lagged & (state.time <= space.window), START_MOVES, 1)
         watched = active & (space.age <= 0) & (self.chart(state).free(space) | space.discrete | space.seeds)
@@ -193,8 +193,9 @@ class Sampler:
         if self._alternates:
             active &= (self.space.age == 0) | ~self._is_short(state)
         prior, points = (state.mean, state.spread), state.particles.point
+        even_out = _is_last(state) & ((state.sweep == 1) | (state.counts.sweeps % 8 == 0))
         tuning, sweep = self._schedule.propose(
-            key, state.tuning, points, self.chart(state), state.sightings, prior, active, rows
+            key, state.tuning, points, self.chart(state), state.sightings, prior, active, rows, even_out
         )
         return state._replace(tuning=tuning), sweep
 
@@ -273,6 +274,11 @@ class Sampler:
         return jax.tree.map(
             lambda leaf: leaf.reshape(self.count, *leaf.shape[2:]), jax.lax.map(jax.vmap(fn), cut)
         )
+
+
+def _is_last(state: State) -> Array:
+    """Whether this is the stage whose particles will be the draws."""
+    return (state.temperature == COLD) & state.orders.final & (state.time >= state.orders.until)
 
 
 def _metropolis(key: Array, state: State, found: Particle, log_ratio: Array) -> tuple[Particle, Array]:

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
-from ._body_kernels import Nudge
+from ._body_kernels import Nudge, Symmetries
 from ._fit import GROUPS, Fit
 from ._kernels import CHOICES, Group, Kernel
 from ._sightings import Sightings
@@ -63,7 +63,6 @@ class Schedule:
         self._variant = np.array([index for _, each in found for index in range(len(each))])
         self._share = np.array([kernel._share for kernel in self._kernels])[self._kernel]
         self._is_local = np.array([kernel._is_local for kernel in self._kernels], bool)[self._kernel]
-        self._nudges = np.array([isinstance(kernel, Nudge) for kernel in self._kernels], bool)[self._kernel]
 
     def start(self) -> Tuning:
         hopes = 0.2 * self._masks / np.sqrt(self._masks.sum(axis=1, keepdims=True))
@@ -87,7 +86,9 @@ class Schedule:
         prior: tuple[Array, Array],
         active: Array,
         rows: Array,
+        even_out: Array | bool = False,
     ) -> tuple[Tuning, Sweep]:
+        """With `even_out`, all groups turn their bodies by symmetries, if they can. No mean of jumps shows the need."""
         space, count = self._space, len(points)
         if not self._kernels:
             return tuning, Sweep.to(points)
@@ -100,6 +101,8 @@ class Schedule:
         chances = self._chances(
             tuning, active & (chart.free(space) | space.discrete | space.seeds), active, rows, sightings
         )
+        symmetries = self._of_kind(Symmetries) & (self._masks & active[None]).any(axis=1)
+        chances = jnp.where(even_out & symmetries.any(), symmetries[None], chances)
         totals = jnp.cumsum(chances, axis=1)
         variants = (totals < pick_luck[:GROUPS, None] * totals[:, -1:]).sum(axis=1)
 
@@ -151,7 +154,7 @@ class Schedule:
         self, tuning: Tuning, watched: Array, active: Array, rows: Array, sightings: Sightings
     ) -> Float[Array, "groups variants"]:
         usable, kernel = (self._masks & active[None]).any(axis=1), self._kernel
-        usable &= ~self._nudges | (sightings.found & sightings.nudges.any())
+        usable &= ~self._of_kind(Nudge) | (sightings.found & sightings.nudges.any())
         # All the older steps together matter as much as the newest.
         worth = watched * jnp.where(self._space.age > 0, 1 / jnp.maximum(rows - 1, 1), 1)
         jumps = tuning.jumps * (usable & self._is_local)[:, None]
@@ -168,6 +171,9 @@ class Schedule:
         explore = jnp.minimum(LEAST_EXPLORING + 2 * stuck / jnp.maximum(rows, 1), MOST_EXPLORING)
         greedy /= greedy.sum(axis=1, keepdims=True).clip(1e-9)
         return explore * (shares / shares.sum())[None] + (1 - explore) * greedy
+
+    def _of_kind(self, kind: type) -> np.ndarray:
+        return np.array([isinstance(kernel, kind) for kernel in self._kernels], bool)[self._kernel]
 
     def _mask(self, variant: Array, luck: Array, rows: Array) -> Bool[Array, "particles size"]:
         space, mask = self._space, jnp.asarray(self._masks)[variant]
