@@ -65,6 +65,11 @@ class Islands:
     def lagged(self) -> bool:
         return self.runner.sampler.target.lagged
 
+    @property
+    def states(self) -> list[State]:
+        """Every island's, in turn."""
+        return [state for island in self.islands for state in island]
+
     def advance(self, data: Data, time: int, final: bool, report: Report | None = None) -> None:
         """Take in the steps up to `time`, and try again with more effort until the checks pass or that is spent."""
         before: list[State | None] = [island[-1] for island in self.islands] or [None] * self.plan.islands
@@ -90,8 +95,7 @@ class Islands:
 
     def predicted(self, data: Data) -> list[State]:
         """Every island's states, with `particles.latest` as the episode's state after the last step."""
-        states = [state for island in self.islands for state in island]
-        return self._carry_out(states, data, Orders(self.time + 1, False, 0, predict=True), None)
+        return self._carry_out(self.states, data, Orders(self.time + 1, False, 0, predict=True), None)
 
     def fit(self, step: int | None) -> float:
         """The best log likelihood of a step, or of the static part. It is NaN once that is frozen."""

@@ -1,4 +1,4 @@
-"""`SMC`, the same thing fed one frame at a time, and its pure functions."""
+"""`SMC`, and the same thing fed one frame at a time."""
 
 import copy
 import math

@@ -9,6 +9,7 @@ import numpy as np
 from ..._symmetry import Symmetry
 from .._posterior import InferenceError, Posterior
 from .._problem import Problem
+from .._weights import log_mean
 from ._checks import CLEAR_GAP
 from ._islands import Islands
 from ._space import parameter_sites
@@ -19,7 +20,7 @@ Rows = dict[str, np.ndarray]
 
 def posterior_of(islands: Islands, problem: Problem, count: int, frozen: list[Rows]) -> Posterior:
     """`count` draws, after the steps that have left the window. It raises if the islands clearly disagree."""
-    sampler, states = islands.runner.sampler, [state for island in islands.islands for state in island]
+    sampler, states = islands.runner.sampler, islands.states
     points, derived = _pooled(
         [(state.particles.point, state.particles.derived[0]) for state in states], count
     )
@@ -30,8 +31,7 @@ def posterior_of(islands: Islands, problem: Problem, count: int, frozen: list[Ro
         draws |= {name: np.concatenate([each[name] for each in rows], axis=1) for name in rows[0]}
         last = _pooled([state.particles.latest for state in islands.predicted(problem._data)], count)
 
-    evidences = np.array([state.log_evidence for state in states], float)
-    log_evidence = float(np.logaddexp.reduce(evidences) - np.log(len(states)))
+    log_evidence = log_mean(np.array([state.log_evidence for state in states], float))
     diagnostics = _diagnostics(islands, points)
     symmetries = _symmetries(islands, states[0])
     posterior = Posterior._of(problem, draws, log_evidence, diagnostics, _state=last, _symmetries=symmetries)
@@ -42,7 +42,7 @@ def posterior_of(islands: Islands, problem: Problem, count: int, frozen: list[Ro
 
 def window_rows(islands: Islands, ages: range, count: int) -> Rows:
     """The sites of some of the window's steps, in the order of time."""
-    sampler, states = islands.runner.sampler, [state for island in islands.islands for state in island]
+    sampler, states = islands.runner.sampler, islands.states
     points, derived = _pooled(
         [(state.particles.point, state.particles.derived[1]) for state in states], count
     )

@@ -74,7 +74,7 @@ class Schedule:
         )
 
     def can_move(self, active: Bool[Array, " size"]) -> Array:
-        return (self._masks & active[None]).any()
+        return self._usable(active).any()
 
     def propose(
         self,
@@ -101,7 +101,7 @@ class Schedule:
         chances = self._chances(
             tuning, active & (chart.free(space) | space.discrete | space.seeds), active, rows, sightings
         )
-        symmetries = self._of_kind(Symmetries) & (self._masks & active[None]).any(axis=1)
+        symmetries = self._of_kind(Symmetries) & self._usable(active)
         chances = jnp.where(even_out & symmetries.any(), symmetries[None], chances)
         totals = jnp.cumsum(chances, axis=1)
         variants = (totals < pick_luck[:GROUPS, None] * totals[:, -1:]).sum(axis=1)
@@ -153,7 +153,7 @@ class Schedule:
     def _chances(
         self, tuning: Tuning, watched: Array, active: Array, rows: Array, sightings: Sightings
     ) -> Float[Array, "groups variants"]:
-        usable, kernel = (self._masks & active[None]).any(axis=1), self._kernel
+        usable, kernel = self._usable(active), self._kernel
         usable &= ~self._of_kind(Nudge) | (sightings.found & sightings.nudges.any())
         # All the older steps together matter as much as the newest.
         worth = watched * jnp.where(self._space.age > 0, 1 / jnp.maximum(rows - 1, 1), 1)
@@ -171,6 +171,9 @@ class Schedule:
         explore = jnp.minimum(LEAST_EXPLORING + 2 * stuck / jnp.maximum(rows, 1), MOST_EXPLORING)
         greedy /= greedy.sum(axis=1, keepdims=True).clip(1e-9)
         return explore * (shares / shares.sum())[None] + (1 - explore) * greedy
+
+    def _usable(self, active: Bool[Array, " size"]) -> Bool[Array, " variants"]:
+        return (self._masks & active[None]).any(axis=1)
 
     def _of_kind(self, kind: type) -> np.ndarray:
         return np.array([isinstance(kernel, kind) for kernel in self._kernels], bool)[self._kernel]
