@@ -69,7 +69,7 @@ def use_cores(count):
 def to_disk(episodes, cores=None, overrides=(), workers=None):
     use_cores(cores)
     from worldmodel import store
-    from worldmodel._datasets.simulation import simulate_to_folder
+    from worldmodel._app.datasets.simulation import simulate_to_folder
 
     chunks, resident = [], []
 
@@ -114,7 +114,7 @@ def to_memory(episodes):
     import numpy as np
 
     import worldmodel as wm
-    from worldmodel._config import load_config
+    from worldmodel._app.config import load_config
 
     keys = jax.vmap(jax.random.fold_in, (None, 0))(jax.random.key(0), np.arange(episodes))
     seconds = []
@@ -129,7 +129,8 @@ def to_memory(episodes):
 def read_rates():
     import h5py
 
-    from worldmodel import _hdf5, store
+    from worldmodel import store
+    from worldmodel._runtime import hdf5
 
     def rate(count, work, *, cold):
         for path in Path("out").glob("*.h5") if cold else ():
@@ -145,7 +146,7 @@ def read_rates():
     def with_h5py():
         with h5py.File("out/episodes-000000.h5") as file:
             for row in random.Random(0).sample(range(1024), 100):
-                _hdf5.read(file, lambda dataset, row=row: dataset[row])
+                hdf5.read(file, lambda dataset, row=row: dataset[row])
 
     total = len(store.open("out"))
     return {
@@ -212,7 +213,7 @@ def reading():
 
 
 def command(out):
-    from worldmodel._cli import main
+    from worldmodel._app.cli import main
 
     sys.stdout = Path(os.devnull).open("w")  # noqa: SIM115
     sys.exit(main(["simulate", "noise.yaml", "--episodes", "4000", "--shard-size", "32", "--out", out]))
@@ -222,7 +223,7 @@ def kills(count=20):
     """One kill in four is timed from the start of the process, and the others from its first new shard."""
     Path("noise.yaml").write_text(json.dumps({"episode": CONFIG["episode"].replace(":workload", ":noise")}))
     context, moments = multiprocessing.get_context("forkserver"), random.Random()
-    context.set_forkserver_preload(["worldmodel._datasets.simulation"])
+    context.set_forkserver_preload(["worldmodel._app.datasets.simulation"])
 
     def digests(folder):
         return {path.name: digest(path) for path in Path(folder).iterdir()}

@@ -8,10 +8,9 @@ import numpy as np
 import pytest
 
 import worldmodel as wm
-from worldmodel import _cache
-from worldmodel._cache import Cache
 from worldmodel._physics.impulse import stepper
-from worldmodel.batching import _programs
+from worldmodel._runtime import cache, programs
+from worldmodel._runtime.cache import Cache
 
 CACHE = Cache("things")
 
@@ -19,7 +18,7 @@ CACHE = Cache("things")
 @pytest.fixture(autouse=True)
 def home(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    monkeypatch.setattr(_programs, "WORTH_KEEPING", 0)
+    monkeypatch.setattr(programs, "WORTH_KEEPING", 0)
     return tmp_path
 
 
@@ -30,15 +29,15 @@ def shifted(by, factor=2.0):
 
 
 def files():
-    return {path.name: path.stat().st_ino for path in _programs.PROGRAMS.folder.iterdir()}
+    return {path.name: path.stat().st_ino for path in programs.PROGRAMS.folder.iterdir()}
 
 
 def test_this_jaxlib_takes_the_options_for_every_kind_of_work(monkeypatch):
-    monkeypatch.setattr(_programs, "_effort_is_chosen", lambda: False)  # as it is outside this suite
+    monkeypatch.setattr(programs, "_effort_is_chosen", lambda: False)  # as it is outside this suite
     rows = np.arange(4, dtype=np.float32)
-    for work in _programs.Work:
+    for work in programs.Work:
         lowered = jax.jit(lambda x: 2 * x + 1).lower(rows)
-        assert _programs.compile_cached(lowered, jax.devices("cpu")[0], work)(rows).tolist() == [1, 3, 5, 7]
+        assert programs.compile_cached(lowered, jax.devices("cpu")[0], work)(rows).tolist() == [1, 3, 5, 7]
 
 
 def test_a_stored_program_calls_the_host_function_of_today():
@@ -54,8 +53,8 @@ def test_a_stored_program_calls_the_host_function_of_today():
 def test_processes_share_a_samplers_programs_whatever_their_hash_seeds():
     program = """
 import jax, numpy as np, numpyro, numpyro.distributions as dist, worldmodel as wm
-from worldmodel.batching import _programs
-_programs.WORTH_KEEPING = 0
+from worldmodel._runtime import programs
+programs.WORTH_KEEPING = 0
 def step(carry, t):
     numpyro.sample("y", dist.Normal(carry[0], 1))
     return carry[0] + 1, carry[1] + 1, ~carry[2]
@@ -85,7 +84,7 @@ def test_a_stored_trace_serves_an_equal_world_and_no_other(monkeypatch):
 
 def test_a_damaged_program_is_compiled_again():
     shifted(1)
-    (path,) = _programs.PROGRAMS.folder.iterdir()
+    (path,) = programs.PROGRAMS.folder.iterdir()
     whole = path.read_bytes()
     path.write_bytes(whole[:-100])
     assert shifted(1) == [2, 4, 6, 8]
@@ -94,7 +93,7 @@ def test_a_damaged_program_is_compiled_again():
 
 def test_another_processor_has_programs_of_its_own(monkeypatch):
     shifted(1)
-    monkeypatch.setattr(_programs, "_processor", lambda: "another")
+    monkeypatch.setattr(programs, "_processor", lambda: "another")
     shifted(1)
     assert len(files()) == 2
 
@@ -121,7 +120,7 @@ def test_readers_see_a_whole_entry_while_others_write_it():
 
 
 def test_the_entry_unused_for_longest_is_dropped(monkeypatch):
-    monkeypatch.setattr(_cache, "MOST_BYTES", 2500)
+    monkeypatch.setattr(cache, "MOST_BYTES", 2500)
     for recipe in (b"used", b"unused"):
         CACHE.put(recipe, bytes(1000))
     for path in CACHE.folder.iterdir():

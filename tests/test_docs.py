@@ -9,8 +9,8 @@ from types import ModuleType
 import jax
 import pytest
 
-from worldmodel._cli import app, main
-from worldmodel._config.experiments import load_experiment, sweep_points
+from worldmodel._app.cli import app, main
+from worldmodel._app.config.experiments import load_experiment, sweep_points
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]

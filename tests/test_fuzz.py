@@ -11,7 +11,7 @@ import pytest
 from PIL import Image
 
 import worldmodel as wm
-from worldmodel._config import load_config
+from worldmodel._app.config import load_config
 
 STORED = Path(__file__).parent / "released/stored"
 ODD = [

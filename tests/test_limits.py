@@ -11,7 +11,7 @@ import resource
 from pathlib import Path
 import trimesh
 import worldmodel as wm
-from worldmodel._config import load_config
+from worldmodel._app.config import load_config
 
 ball = wm.Body.sphere("ball", 0.1)
 cases = {

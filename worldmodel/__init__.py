@@ -10,8 +10,7 @@ if TYPE_CHECKING:
     from . import queries as queries
     from . import recordings as recordings
     from . import store as store
-    from ._bodies import Body as Body
-    from ._camera import Camera as Camera
+    from ._app.result import Result as Result
     from ._distributions import ColorNoise as ColorNoise
     from ._distributions import DepthNoise as DepthNoise
     from ._distributions import NormalPose as NormalPose
@@ -20,12 +19,13 @@ if TYPE_CHECKING:
     from ._episode import rollout as rollout
     from ._episode import simulate as simulate
     from ._episode import simulate_ragged as simulate_ragged
+    from ._geometry.bodies import Body as Body
+    from ._geometry.camera import Camera as Camera
+    from ._geometry.scene import Scene as Scene
     from ._render import Frame as Frame
     from ._render import Light as Light
     from ._render import Renderer as Renderer
     from ._render import renderer as renderer
-    from ._result import Result as Result
-    from ._scene import Scene as Scene
     from ._world import World as World
     from .batching import host_function as host_function
     from .batching import stack as stack
@@ -47,9 +47,9 @@ if TYPE_CHECKING:
 _MODULES = ("batching", "inference", "pose", "queries", "recordings", "store")
 _HOMES = {
     "Amortized": "inference",
-    "Body": "_bodies",
+    "Body": "_geometry.bodies",
     "Calibration": "inference",
-    "Camera": "_camera",
+    "Camera": "_geometry.camera",
     "ColorNoise": "_distributions",
     "DepthNoise": "_distributions",
     "Filter": "inference",
@@ -61,10 +61,10 @@ _HOMES = {
     "Posterior": "inference",
     "PosteriorNetwork": "inference",
     "Renderer": "_render",
-    "Result": "_result",
+    "Result": "_app.result",
     "SMC": "inference",
     "SVI": "inference",
-    "Scene": "_scene",
+    "Scene": "_geometry.scene",
     "UniformPose": "_distributions",
     "World": "_world",
     "calibrate": "inference",

@@ -10,7 +10,7 @@ import numpyro.distributions as dist
 import pytest
 
 import worldmodel as wm
-from worldmodel.batching import _host_call
+from worldmodel._runtime import host_call
 
 VECTOR = jax.ShapeDtypeStruct((3,), jnp.float32)
 KEYS = jax.random.split(jax.random.key(0), 6)
@@ -23,7 +23,7 @@ def lift(request, monkeypatch):
     """Lifts a function in each way that it can cross the boundary. A copy is what a GPU gets."""
     batched, how = request.param
     if how == "fills a copy":
-        monkeypatch.setattr(_host_call, "_can_lend_buffers", lambda module: False)
+        monkeypatch.setattr(host_call, "_can_lend_buffers", lambda module: False)
 
     def lift(fn, **options):
         def fill(*args, out):

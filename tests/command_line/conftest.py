@@ -3,7 +3,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from worldmodel._cli import main
+from worldmodel._app.cli import main
 
 EPISODE = """
 import numpyro, numpyro.distributions as dist

@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 import trimesh
 
-from worldmodel._config import load_config
+from worldmodel._app.config import load_config
 
 BOMB = "a: &a [1, 1, 1, 1, 1, 1, 1, 1, 1]\n" + "".join(
     f"{new}: &{new} [{', '.join(['*' + old] * 9)}]\n" for old, new in zip("abcdefgh", "bcdefghi", strict=True)

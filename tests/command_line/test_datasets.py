@@ -12,8 +12,8 @@ import pytest
 from PIL import Image
 
 import worldmodel as wm
-from worldmodel._config import load_config
-from worldmodel._datasets import simulation
+from worldmodel._app.config import load_config
+from worldmodel._app.datasets import simulation
 
 SMALL = ("simulate", "small.yaml", "--episodes", 20, "--out", "out")
 
@@ -190,7 +190,7 @@ def test_format_version_1_can_still_be_read(tmp_path):
 
 def test_show_never_runs_the_configs_code(run, monkeypatch):
     run(*SMALL)
-    monkeypatch.setattr("worldmodel._config.loading.import_named", None)
+    monkeypatch.setattr("worldmodel._app.config.loading.import_named", None)
     Path("drift.py").unlink()
     assert "20 episodes" in run("show", "out").out
     with Image.open("out/animation.gif") as animation:

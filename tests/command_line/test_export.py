@@ -7,7 +7,7 @@ from PIL import Image
 from scipy.spatial.transform import Rotation
 
 import worldmodel as wm
-from worldmodel._config import load_config
+from worldmodel._app.config import load_config
 from worldmodel.recordings import read_bop
 
 # The box starts half out of view and twice its size, the ball hides part of it, and the can is absent.

@@ -14,9 +14,9 @@ from pathlib import Path
 import psutil
 import pytest
 
-from worldmodel import _cluster
-from worldmodel._cli import main
-from worldmodel._datasets.simulation import simulate_to_folder
+from worldmodel._app import cluster
+from worldmodel._app.cli import main
+from worldmodel._app.datasets.simulation import simulate_to_folder
 
 pytestmark = pytest.mark.optimized  # as child processes are, or floats would round differently here
 
@@ -52,7 +52,7 @@ def episode():
 
 MAIN = """
 import resource, signal, sys
-from worldmodel._cli import main
+from worldmodel._app.cli import main
 sys.stderr = open("errors.txt", "w", buffering=1)
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a job in the background inherits it as ignored
 if limit:
@@ -64,7 +64,7 @@ sys.exit(main(arguments))
 def start(limit=None):
     """The command in a process of its own, forked from one that has done the imports."""
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["worldmodel._datasets.simulation"])
+    context.set_forkserver_preload(["worldmodel._app.datasets.simulation"])
     process = context.Process(target=exec, args=(MAIN, {"arguments": COMMAND, "limit": limit}), daemon=True)
     process.start()
     return process
@@ -124,7 +124,7 @@ def test_killed_and_resumed_gives_the_same_bytes(unbroken):
 def test_ctrl_c_that_lands_in_a_finaliser_is_not_lost():
     program = """
 import signal, sys, time
-from worldmodel._cli import app, main
+from worldmodel._app.cli import app, main
 signal.signal(signal.SIGINT, signal.default_int_handler)
 class Unlucky:
     def __del__(self):
@@ -196,7 +196,7 @@ def test_a_scheduler_gives_the_same_shards_and_passes_on_mistakes(unbroken):
     ) as cluster:
         assert main([*COMMAND, "--scheduler", cluster.scheduler_address]) == 0
         assert contents() == unbroken
-        with _cluster.task_runner(cluster.scheduler_address, None) as run:
+        with cluster.task_runner(cluster.scheduler_address, None) as run:
             assert dict(run(len, ["a", (len, "bc"), ()])) == {"a": 1, (len, "bc"): 2, (): 0}
             with pytest.raises(ValueError, match="invalid literal"):
                 list(run(int, ["1", "one"]))
@@ -204,9 +204,9 @@ def test_a_scheduler_gives_the_same_shards_and_passes_on_mistakes(unbroken):
 
 def test_a_scheduler_that_does_not_answer_is_named(monkeypatch):
     pytest.importorskip("distributed")
-    monkeypatch.setattr(_cluster, "CONNECT_SECONDS", 0.2)
+    monkeypatch.setattr(cluster, "CONNECT_SECONDS", 0.2)
     with socket.socket() as deaf:
         deaf.bind(("127.0.0.1", 0))
         address = f"tcp://127.0.0.1:{deaf.getsockname()[1]}"
         with pytest.raises(OSError, match=f"no Dask scheduler answers at {address}"):
-            _cluster.task_runner(address, None).__enter__()
+            cluster.task_runner(address, None).__enter__()

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from worldmodel._cli import main
+from worldmodel._app.cli import main
 
 
 @pytest.fixture

@@ -10,7 +10,7 @@ import pytest
 from playwright.sync_api import sync_playwright
 
 import worldmodel as wm
-from worldmodel._cli import main
+from worldmodel._app.cli import main
 
 EXPERIMENT = """
 from dataclasses import dataclass

@@ -9,7 +9,7 @@ import pytest
 from scipy import stats
 
 import worldmodel as wm
-from worldmodel._symmetry import Symmetry
+from worldmodel._geometry.symmetry import Symmetry
 from worldmodel.inference import smc
 from worldmodel.inference._sites import Layout, Site
 from worldmodel.inference.smc._schedule import Schedule

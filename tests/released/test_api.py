@@ -13,9 +13,9 @@ from typing import get_args
 from pydantic import BaseModel
 
 import worldmodel
-from worldmodel._cli import app
-from worldmodel._config import schema
-from worldmodel.batching._host import HostFunction
+from worldmodel._app.cli import app
+from worldmodel._app.config import schema
+from worldmodel._runtime.host import HostFunction
 
 PINNED = Path(__file__).with_name("api.txt")
 ROOT = Path(__file__).parents[2]

@@ -14,7 +14,7 @@ import numpyro.distributions as dist
 import pytest
 
 import worldmodel as wm
-from worldmodel._cli import main
+from worldmodel._app.cli import main
 
 STORED = Path(__file__).with_name("stored")
 

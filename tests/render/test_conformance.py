@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from scipy.ndimage import uniform_filter
 
-from worldmodel._cli import main
+from worldmodel._app.cli import main
 from worldmodel_renderers import check
 from worldmodel_renderers._host import Batched
 from worldmodel_renderers._protocol import pick

@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 
 import worldmodel as wm
-from worldmodel._cli import main
-from worldmodel.batching._host_errors import original_errors
+from worldmodel._app.cli import main
+from worldmodel._runtime.host_errors import original_errors
 
 
 def flat(setup, view, offset=0.0):

@@ -14,7 +14,7 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, Float
 from numpyro.distributions import Distribution, constraints
 
-from .. import _checks as checks
+from .._runtime import checks
 
 # In a mixture, a normal's tail is held at e to minus this power, just above where float32 would lose it.
 EXPONENT_RANGE = 80.0

@@ -11,9 +11,9 @@ from jax.tree_util import keystr
 from jaxtyping import Array
 from numpyro.primitives import _PYRO_STACK, Messenger, apply_stack
 
-from .. import _checks as checks
-from .._loop import Rollout, announced, loop
-from .._scene import Scene
+from .._geometry.scene import Scene
+from .._runtime import checks
+from .loop import Rollout, announced, loop
 
 MAX_STEPS = 1_000_000
 

@@ -11,17 +11,17 @@ import numpy as np
 from jaxtyping import Array
 from numpyro import handlers
 
-from .. import _checks as checks
-from .._scene import Scene
-from .._scene_dict import existing_bodies, scene_dict
-from .._sites import Sites
-from ..batching._arguments import Constant, Constants, check_args, is_array, split_arguments
+from .._geometry.scene import Scene
+from .._geometry.scene_dict import existing_bodies, scene_dict
+from .._runtime import checks
+from .._runtime.arguments import Constant, Constants, check_args, is_array, split_arguments
+from .._runtime.programs import Work
 from ..batching._axes import argument_axes
 from ..batching._chunks import ChunkedMap
-from ..batching._programs import Work
 from ..batching._ragged import run_ragged
 from ..batching._vmap import Options, run
 from .rollouts import Scenes, first_scene
+from .sites import Sites
 
 RESERVED = ("scene", "diverged")
 

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from .. import _checks as checks
-from .._bodies import Body
+from .._geometry.bodies import Body
+from .._runtime import checks
 from .interface import Linkage, Physics
 
 __all__ = ["PIPELINES", "Linkage", "Physics", "free_body_physics", "load_linkage"]

@@ -5,8 +5,8 @@ from typing import Any, Protocol
 import numpy as np
 from jaxtyping import Array
 
-from .._bodies import Body
-from .._scene import Scene
+from .._geometry.bodies import Body
+from .._geometry.scene import Scene
 
 
 class Physics(Protocol):

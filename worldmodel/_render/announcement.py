@@ -10,9 +10,9 @@ from scipy.spatial.transform import Rotation
 
 from worldmodel_renderers import View
 
-from .._bodies import Body
-from .._camera import Camera
-from .._symmetry import Symmetry
+from .._geometry.bodies import Body
+from .._geometry.camera import Camera
+from .._geometry.symmetry import Symmetry
 from . import frame
 
 

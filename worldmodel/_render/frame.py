@@ -9,8 +9,8 @@ from jaxtyping import Array, Bool, Float, Int, UInt8
 
 from worldmodel_renderers import View
 
-from .._camera import Camera
-from .._notebook import pictures
+from .._geometry.camera import Camera
+from .._runtime.notebook import pictures
 from .painting import PAINTERS
 
 

@@ -16,9 +16,9 @@ from worldmodel_renderers._host import Batched, check_options, is_traced
 from worldmodel_renderers._protocol import CHANNELS, Images, Traits
 from worldmodel_renderers._registry import Backend, find, name_of
 
-from .. import _checks as checks
-from .._camera import Camera
-from .._scene import Scene
+from .._geometry.camera import Camera
+from .._geometry.scene import Scene
+from .._runtime import checks
 from .._world import World
 from . import frame
 from .announcement import RenderCall, announce

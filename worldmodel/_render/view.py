@@ -12,7 +12,7 @@ from jaxtyping import Array, Bool, Float, Int
 from worldmodel_renderers import View
 
 from .. import pose as poses
-from .._scene import Scene
+from .._geometry.scene import Scene
 
 
 @jax.tree_util.register_dataclass

@@ -10,11 +10,11 @@ from jax.typing import ArrayLike
 
 from worldmodel_renderers.shapes import Mesh
 
-from .. import _checks as checks
-from .._bodies import Body
-from .._bodies.body import WATER_DENSITY
+from .._geometry.bodies import Body
+from .._geometry.bodies.body import WATER_DENSITY
+from .._geometry.scene import Scene
 from .._physics import Linkage
-from .._scene import Scene
+from .._runtime import checks
 
 PerBody = ArrayLike | Sequence[Any] | Mapping[str, Any]
 

@@ -10,8 +10,8 @@ from jaxtyping import Array, Float
 from worldmodel_renderers.shapes import Box, Capsule, Cylinder, Sphere
 
 from .. import pose
-from .._bodies import Body, Collider, Hull
-from .._scene import Scene
+from .._geometry.bodies import Body, Collider, Hull
+from .._geometry.scene import Scene
 
 # Boxes that overlap by less than this are only touching, as in a stack placed by hand.
 TOUCHING = 1e-5

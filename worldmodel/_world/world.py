@@ -13,12 +13,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from .. import _checks as checks
-from .._bodies import Body
-from .._notebook import table
+from .._geometry.bodies import Body
+from .._geometry.scene import Scene
+from .._geometry.scene_dict import scene_fields
 from .._physics import Linkage, Physics, free_body_physics, load_linkage
-from .._scene import Scene
-from .._scene_dict import scene_fields
+from .._runtime import checks
+from .._runtime.notebook import table
 from .scene_values import PerBody, build_scene, checked_array
 from .separation import lift_apart
 

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import jax
 from jax.tree_util import keystr
 
-from .. import _checks as checks
-from ._arguments import is_array
+from .._runtime import checks
+from .._runtime.arguments import is_array
 
 POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
 SHARE = ". Give None in in_axes for an array that all samples share."

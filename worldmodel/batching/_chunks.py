@@ -18,10 +18,10 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding
 
-from .. import _checks as checks
-from ._arguments import is_key
-from ._host_errors import original_errors
-from ._programs import Work, compile_cached, no_collecting
+from .._runtime import checks
+from .._runtime.arguments import is_key
+from .._runtime.host_errors import original_errors
+from .._runtime.programs import Work, compile_cached, no_collecting
 
 # Samples for each device. On the CPU a small chunk stays in cache; an accelerator needs many to be busy.
 CPU_CHUNK = 64

@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .. import _checks as checks
-from ._arguments import Constants, is_tracing, split
+from .._runtime import checks
+from .._runtime.arguments import Constants, is_tracing, split
 from ._axes import Axis, batch_size, leaf_axes
 from ._sample import move_axis
 from ._vmap import Options, run, vmap

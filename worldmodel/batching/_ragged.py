@@ -13,7 +13,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from ._arguments import Constants, check_args, is_array, is_key, is_tracing, split
+from .._runtime.arguments import Constants, check_args, is_array, is_key, is_tracing, split
 from ._axes import has_parameter, positional_names
 from ._size_classes import checked_sizes, padded_lengths
 from ._trimming import Lengths, Outline, Trimmer

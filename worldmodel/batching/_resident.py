@@ -14,9 +14,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding
 
-from ._arguments import is_key
+from .._runtime.arguments import is_key
+from .._runtime.host_errors import original_errors
 from ._chunks import DEVICE_AXIS, ChunkedMap, Devices, spread
-from ._host_errors import original_errors
 
 
 def run_resident(mapped: ChunkedMap, samples: Any, shared: Any, chunk: int, devices: Devices) -> Any:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from ._arguments import Constants, is_key, split
+from .._runtime.arguments import Constants, is_key, split
 from ._axes import Axis, leaf_axes
 from ._named_axis import axis_operations
 

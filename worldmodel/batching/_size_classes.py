@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from .. import _checks as checks
+from .._runtime import checks
 
 # A class is not worth compiling if doing without it adds less than this share to the rows of the batch.
 WORTHWHILE = 0.1

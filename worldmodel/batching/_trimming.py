@@ -11,7 +11,7 @@ from typing import Any
 import jax
 from jax.tree_util import keystr
 
-from ._arguments import Constants, is_array, split
+from .._runtime.arguments import Constants, is_array, split
 from ._sample import numbers_as_arrays
 
 Lengths = tuple[int, ...]

@@ -10,14 +10,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .. import _checks as checks
-from ._arguments import Constants, is_array, is_tracing, split
+from .._runtime import checks
+from .._runtime.arguments import Constants, is_array, is_tracing, split
+from .._runtime.host_errors import deferred_errors
+from .._runtime.programs import Work
+from .._runtime.remembered import Remembered
 from ._axes import Axis, argument_axes, batch_size
 from ._chunks import CPU_CHUNK, ChunkedMap, Devices, default_devices, shaped, signature, spread
-from ._host_errors import deferred_errors
 from ._named_axis import ACROSS_CHUNKS, ACROSS_DEVICES, BatchAxis
-from ._programs import Work
-from ._remembered import Remembered
 from ._resident import run_resident
 from ._sample import Result, Sample, Trace, inspect, move_axis
 

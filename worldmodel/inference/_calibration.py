@@ -14,9 +14,9 @@ import numpy as np
 from jaxtyping import Array
 from scipy.stats import kstest
 
-from .. import _checks as checks
 from .._episode import simulate
-from .._symmetry import Symmetry
+from .._geometry.symmetry import Symmetry
+from .._runtime import checks
 from ..batching import unstack
 from ._amortized import Amortized
 from ._conditioning import check_names

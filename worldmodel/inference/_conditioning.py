@@ -10,8 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from .. import _checks as checks
-from .._loop import Rollout
+from .._episode.loop import Rollout
+from .._runtime import checks
 from ._model import Model, model_of
 from ._probes import keyed, used_where_masked
 from ._scoring import PRNG_KEY, Observation, Scorer, padded

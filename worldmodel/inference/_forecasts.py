@@ -10,9 +10,9 @@ from jaxtyping import Array
 from numpyro import handlers
 from numpyro.primitives import _PYRO_STACK, Messenger
 
-from .. import _checks as checks
+from .._episode.loop import Rollout, dependent_outputs
 from .._episode.simulation import by_body, run_episode
-from .._loop import Rollout, dependent_outputs
+from .._runtime import checks
 from ..batching import unstack
 from ..batching._chunks import ChunkedMap
 from ._conditioning import Data, Structure, check_names

@@ -18,9 +18,9 @@ import numpyro.infer
 from jaxtyping import Array
 from numpyro.diagnostics import effective_sample_size, split_gelman_rubin
 
-from .. import _checks as checks
+from .._runtime import checks
+from .._runtime.host_errors import original_errors
 from ..batching._chunks import ChunkedMap
-from ..batching._host_errors import original_errors
 from ._conditioning import Data
 from ._posterior import Posterior
 from ._problem import Problem

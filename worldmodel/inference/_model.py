@@ -19,11 +19,11 @@ from numpyro import handlers
 from numpyro.distributions import Delta
 from numpyro.primitives import _PYRO_STACK, Messenger
 
-from .._loop import ControlFlow, Rollout, Step, with_parameters
-from .._rows import ONCE, Index, Message, Path, Row, Source
-from .._sites import Sites
-from ..batching._arguments import Constant, Constants, is_array, split_arguments
-from ..batching._bindings import Bindings
+from .._episode.loop import ControlFlow, Rollout, Step, with_parameters
+from .._episode.rows import ONCE, Index, Message, Path, Row, Source
+from .._episode.sites import Sites
+from .._runtime.arguments import Constant, Constants, is_array, split_arguments
+from .._runtime.bindings import Bindings
 from ._densities import Factors
 from ._scoring import draw
 from ._sites import MAX_SITE_SIZE, Site

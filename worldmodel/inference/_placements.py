@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from .._symmetry import Symmetry
+from .._geometry.symmetry import Symmetry
 from ..batching._chunks import ChunkedMap
 from ._conditioning import Data
 from ._problem import Problem

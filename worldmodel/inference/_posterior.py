@@ -10,10 +10,10 @@ import jax
 import numpy as np
 from jaxtyping import Array
 
-from .. import _checks as checks
-from .._array_files import read_arrays, write_arrays
-from .._notebook import MOST_ROWS, table
-from .._symmetry import Symmetry
+from .._geometry.symmetry import Symmetry
+from .._runtime import checks
+from .._runtime.array_files import read_arrays, write_arrays
+from .._runtime.notebook import MOST_ROWS, table
 from ._problem import Problem
 from ._scoring import Observation
 

@@ -13,7 +13,7 @@ from jaxtyping import Array
 from numpyro import handlers
 from numpyro.distributions import Delta, Distribution, ImproperUniform
 
-from .._rows import Message, Path, Source
+from .._episode.rows import Message, Path, Source
 from ._densities import Factors, supported_log_prob
 from ._sites import transform_to
 

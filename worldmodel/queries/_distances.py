@@ -11,7 +11,7 @@ from jaxtyping import Array, Bool, Float
 
 from worldmodel_renderers.shapes import Box, Capsule, Cylinder, Sphere
 
-from .._bodies import Collider, Hull
+from .._geometry.bodies import Collider, Hull
 
 Point = Float[Array, "3"]
 Scalar = Float[Array, ""]

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import numpy as np
 from scipy.spatial.transform import Rotation, Slerp
 
-from .. import _checks as checks
+from .._runtime import checks
 from .._world import World
 from ._records import Record, body_in, index_of
 

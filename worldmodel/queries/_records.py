@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from .. import _checks as checks
+from .._runtime import checks
 from .._world import World
 
 Record = Mapping[str, Any]

@@ -16,9 +16,9 @@ from jaxtyping import Array, Bool, Float
 
 from worldmodel_renderers.shapes import Sphere
 
-from .. import _checks as checks
 from .. import pose
-from .._bodies import Body, Collider
+from .._geometry.bodies import Body, Collider
+from .._runtime import checks
 from .._world import World
 from ._distances import contains, least_value, signed_distance
 from ._records import Record, body_in, index_of

@@ -3,8 +3,8 @@
 import numpy as np
 from numpy.typing import ArrayLike
 
-from .._bodies import Body
-from .._symmetry import Symmetry
+from .._geometry.bodies import Body
+from .._geometry.symmetry import Symmetry
 
 
 def rotation_error(body: Body, poses: ArrayLike, reference: ArrayLike) -> np.ndarray:

@@ -8,8 +8,8 @@ import numpy as np
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float
 
+from .._geometry.scene import Scene
 from .._render import Renderer
-from .._scene import Scene
 from ._records import Record, body_in, index_of
 
 

@@ -13,9 +13,9 @@ import numpy as np
 from PIL import Image
 from scipy.spatial.transform import Rotation
 
-from .. import _checks as checks
-from .._bodies import Body
-from .._camera import Camera
+from .._geometry.bodies import Body
+from .._geometry.camera import Camera
+from .._runtime import checks
 from ._cameras import pinhole, read_text
 from ._frames import read_frames
 

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import yaml
 
-from .._camera import Camera
+from .._geometry.camera import Camera
 
 MAX_BYTES = 1_000_000
 MAX_DISTORTION = 0.5  # pixels

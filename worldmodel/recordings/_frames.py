@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from .. import _checks as checks
+from .._runtime import checks
 
 SUFFIXES = (".png", ".npy", ".jpg", ".jpeg", ".tif", ".tiff")
 MAX_PIXELS = 2**31  # over all frames

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from .. import _checks as checks
+from .._runtime import checks
 from ._tables import Table, read_table
 
 POSE = ("x", "y", "z", "qw", "qx", "qy", "qz")

@@ -17,7 +17,7 @@ from typing import Any, Self
 import h5py
 import numpy as np
 
-from .. import _hdf5
+from .._runtime import hdf5
 from ._manifest import FORMAT_VERSION
 
 CHECKSUM = np.dtype("<u4")
@@ -86,10 +86,10 @@ class Layout:
     @classmethod
     def of(cls, file: h5py.File) -> Self:
         names: list[str] = []
-        record = _hdf5.read(file, Column.of)
+        record = hdf5.read(file, Column.of)
         map_arrays(lambda column: names.append(column.name), record)
         places = {name: place for place, name in enumerate(sorted(names))}
-        return cls(record, places, Column.of(file[_hdf5.CHECKSUMS]))
+        return cls(record, places, Column.of(file[hdf5.CHECKSUMS]))
 
     def read(self, descriptor: int, row: int, episode: int, keys: tuple[str, ...] | None = None) -> Any:
         """One episode's record, or these keys of it, checked."""
@@ -124,11 +124,11 @@ def checksum(array: Any, episode: int) -> int:
 def lay_out(descriptor: int, like: Any, episodes: range) -> Layout:
     """Make the file a shard with room for these episodes, each shaped `like`."""
     sketch = _Sketch()
-    with _hdf5.new_file(sketch, FORMAT_VERSION) as file:  # type: ignore[arg-type]
+    with hdf5.new_file(sketch, FORMAT_VERSION) as file:  # type: ignore[arg-type]
         file.attrs["first_episode"] = episodes.start
         arrays: list[Any] = []
-        map_arrays(arrays.append, _hdf5.create(file, like, len(episodes), _hdf5.in_one_piece))
-        _hdf5.in_one_piece(file, _hdf5.CHECKSUMS, (len(episodes), len(arrays)), CHECKSUM)
+        map_arrays(arrays.append, hdf5.create(file, like, len(episodes), hdf5.in_one_piece))
+        hdf5.in_one_piece(file, hdf5.CHECKSUMS, (len(episodes), len(arrays)), CHECKSUM)
     with h5py.File(sketch, "r") as file:
         layout = Layout.of(file)
     os.ftruncate(descriptor, 0)
@@ -144,7 +144,7 @@ def opened(path: Path, episodes: range) -> Iterator[h5py.File]:
     size = path.stat().st_size
     try:
         with h5py.File(path, "r", locking=False) as file:
-            _hdf5.check_version(file.attrs.get("format_version"), path, FORMAT_VERSION)
+            hdf5.check_version(file.attrs.get("format_version"), path, FORMAT_VERSION)
             if (first := file.attrs["first_episode"]) != episodes.start:
                 raise Damaged(path, f"it starts at episode {first:,}, not {episodes.start:,}")
             if (count := len(file["diverged"])) != len(episodes):

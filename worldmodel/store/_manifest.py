@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Any, Self
 
-from .._hdf5 import check_version
+from .._runtime.hdf5 import check_version
 
 FORMAT_VERSION = 2
 MANIFEST = "manifest.json"

@@ -11,8 +11,7 @@ from typing import Any, overload
 
 import numpy as np
 
-from .. import _checks as checks
-from .. import _hdf5
+from .._runtime import checks, hdf5
 from ._layout import Layout, Mismatch, map_arrays, opened
 from ._manifest import Manifest, shard_path
 
@@ -117,7 +116,7 @@ class Episodes(Sequence[dict[str, Any]]):
 
             with opened(path, self._manifest.episodes_in(shard)) as file:
                 if file.attrs["format_version"] == 1:  # in blocks that HDF5 checks by itself
-                    record = _hdf5.read(file, lambda dataset: dataset[row])
+                    record = hdf5.read(file, lambda dataset: dataset[row])
                     return {key: record[key] for key in self._wanted(record)}
                 layout = Layout.of(file)
                 record = layout.read(raw.fileno(), row, episode, self._wanted(layout.record))

@@ -10,8 +10,8 @@ from scipy.spatial.transform import Rotation
 from worldmodel_renderers.shapes import Box, Capsule, Cylinder, Sphere
 
 from ... import pose
-from ..._bodies import Body, Collider
-from ..._scene import Scene
+from ..._geometry.bodies import Body, Collider
+from ..._geometry.scene import Scene
 from .layout import Kind, Layout, Part
 from .state import Geometry, Masses, Material, Motion, Problem, shifted
 from .stepper import Stepper

@@ -11,7 +11,7 @@ from jax.core import Tracer
 from jaxtyping import Array, ArrayLike, Float
 
 from ... import pose
-from ..._bodies.hulls import simple_hull
+from ..._geometry.bodies.hulls import simple_hull
 from .layout import Kind, Layout, Part
 from .state import Geometry, Masses, Material, Motion, Problem, shifted
 from .stepper import Stepper

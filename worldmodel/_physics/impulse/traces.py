@@ -11,7 +11,7 @@ from pathlib import Path
 import jax
 from jaxtyping import Array
 
-from ..._cache import Cache
+from ..._runtime.cache import Cache
 
 TRACES = Cache("traces")
 

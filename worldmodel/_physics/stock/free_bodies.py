@@ -15,8 +15,8 @@ from jaxtyping import Array, Float
 from worldmodel_renderers.shapes import Sphere
 
 from ... import pose
-from ..._bodies import Body
-from ..._scene import Scene
+from ..._geometry.bodies import Body
+from ..._geometry.scene import Scene
 from .mjx_steps import Motion, brax_settings, mjx_substep, substeps, touch_fields, touches, without_deadlock
 from .system import FreeBodySystem
 

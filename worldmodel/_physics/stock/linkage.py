@@ -10,7 +10,7 @@ from jaxtyping import Array, Float
 from mujoco import mjx
 
 from ... import pose
-from ..._scene import Scene
+from ..._geometry.scene import Scene
 from .links import link_bodies
 from .mjx_steps import (
     Motion,

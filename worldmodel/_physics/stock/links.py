@@ -8,8 +8,8 @@ import trimesh
 
 from worldmodel_renderers.shapes import Mesh
 
-from ..._bodies import Body
-from ..._bodies.solids import Solid
+from ..._geometry.bodies import Body
+from ..._geometry.bodies.solids import Solid
 from .model_files import HIDDEN_GROUP, Geom
 
 # A body needs some mass, even where a link only carries a shape.

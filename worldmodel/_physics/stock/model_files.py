@@ -7,7 +7,7 @@ from xml.etree import ElementTree
 import mujoco
 import numpy as np
 
-from ..._bodies.hulls import MAX_CORNERS
+from ..._geometry.bodies.hulls import MAX_CORNERS
 from .system import prism
 
 Geom = mujoco.mjtGeom

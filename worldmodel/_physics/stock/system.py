@@ -18,9 +18,9 @@ from jaxtyping import Array, Float
 from worldmodel_renderers.shapes import Box, Capsule, Cylinder, Sphere
 
 from ... import pose
-from ..._bodies import Body, Collider, Hull
-from ..._bodies.hulls import exact_hull
-from ..._scene import Scene
+from ..._geometry.bodies import Body, Collider, Hull
+from ..._geometry.bodies.hulls import exact_hull
+from ..._geometry.scene import Scene
 from .mjx_steps import brax_system
 
 Geom = mujoco.mjtGeom

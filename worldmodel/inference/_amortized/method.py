@@ -12,7 +12,7 @@ import numpy as np
 import optax
 from jaxtyping import Array
 
-from ... import _checks as checks
+from ..._runtime import checks
 from ...batching._chunks import ChunkedMap
 from .._conditioning import Data, Structure
 from .._posterior import Posterior, numpy_generator

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from ..._array_files import read_arrays, write_arrays
+from ..._runtime.array_files import read_arrays, write_arrays
 from ...batching._chunks import ChunkedMap
 from .._conditioning import Observations
 from .._posterior import Posterior

@@ -16,7 +16,7 @@ from jaxtyping import Array
 from numpyro import handlers
 from numpyro.distributions import ImproperUniform
 
-from ..._rows import Message, Path, Source
+from ..._episode.rows import Message, Path, Source
 from .._conditioning import Structure
 from .._densities import Factors
 from .._problem import Problem

@@ -12,7 +12,7 @@ from jax.scipy.stats import norm
 from jaxtyping import Array
 
 from ... import pose
-from ..._symmetry import CUBE_ROTATIONS
+from ..._geometry.symmetry import CUBE_ROTATIONS
 from ._kernels import Group, Proposed
 from ._sightings import BEHIND, GROUP, POINTS
 from ._space import Block, Space, unit

@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ...batching._arguments import is_key
+from ..._runtime.arguments import is_key
 from .._conditioning import Data
 from .._progress import Report
 from ._checks import CLEAR_DISAGREEMENT, CLEAR_GAP, Verdict

@@ -11,8 +11,8 @@ import jax
 import numpy as np
 from jaxtyping import Array
 
-from ... import _checks as checks
-from ...batching._arguments import Constant
+from ..._runtime import checks
+from ..._runtime.arguments import Constant
 from .._conditioning import Data, check_names, observation, structure_of
 from .._model import model_of
 from .._posterior import Posterior, numpy_generator

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from ..._symmetry import Symmetry
+from ..._geometry.symmetry import Symmetry
 from .._posterior import InferenceError, Posterior
 from .._problem import Problem
 from .._weights import log_mean

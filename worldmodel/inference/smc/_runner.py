@@ -12,9 +12,9 @@ import jax
 import numpy as np
 from jaxtyping import Array
 
+from ..._runtime.host_errors import original_errors
+from ..._runtime.programs import Work, compile_cached, no_collecting
 from ...batching._chunks import _pool, _workers, default_devices
-from ...batching._host_errors import original_errors
-from ...batching._programs import Work, compile_cached, no_collecting
 from .._conditioning import Data
 from ._checks import Survey, survey
 from ._sampler import Sampler

@@ -12,7 +12,7 @@ import numpy as np
 from blackjax.smc.resampling import systematic
 from jaxtyping import Array, Bool, Float, Int
 
-from ..._symmetry import Symmetry
+from ..._geometry.symmetry import Symmetry
 from .._placements import bodies_placed
 from .._scoring import Scorer
 from ._residuals import Residuals

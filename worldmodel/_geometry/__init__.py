@@ -1,0 +1,1 @@
+"""Bodies, scenes and cameras."""

@@ -1,0 +1,85 @@
+"""The state of a world at one moment."""
+
+import dataclasses
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float
+
+from ..pose import make
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Scene:
+    """Everything about a world's bodies that can change or be inferred. `World.scene` builds one.
+
+    Attributes:
+        pose: Position and quaternion of each body's own frame.
+        velocity: Of that frame's origin, in the world frame, in m/s.
+        angular_velocity: In the world frame, in rad/s.
+        mass: In kg.
+        inertia: Principal moments about the centre of mass, in kg m², at the body's `scale`.
+        friction: Coulomb's coefficient.
+        rolling_friction: The torque that resists rolling, per unit of normal force, in metres.
+        restitution: The share of its speed of approach that a body keeps in a bounce.
+        scale: A factor on the body's size, about its own origin.
+        color: Red, green and blue from 0 to 1. It multiplies the colours of a mesh.
+        present: An absent body is not drawn, touches nothing and does not move.
+        touched: Which pairs of bodies touched at any time during the last step. It is symmetric.
+        touched_floor: Which bodies touched the floor during the last step.
+        joint_position: MuJoCo's `qpos` for a world loaded from a model. Empty for free bodies.
+        joint_velocity: MuJoCo's `qvel`, likewise.
+        solver: Private to the physics, which starts from its last answer. `None` is always valid.
+        names: The bodies' names.
+    """
+
+    pose: Float[Array, "bodies 7"]
+    velocity: Float[Array, "bodies 3"]
+    angular_velocity: Float[Array, "bodies 3"]
+    mass: Float[Array, " bodies"]
+    inertia: Float[Array, "bodies 3"]
+    friction: Float[Array, " bodies"]
+    rolling_friction: Float[Array, " bodies"]
+    restitution: Float[Array, " bodies"]
+    scale: Float[Array, " bodies"]
+    color: Float[Array, "bodies 3"]
+    present: Bool[Array, " bodies"]
+    touched: Bool[Array, "bodies bodies"]
+    touched_floor: Bool[Array, " bodies"]
+    joint_position: Float[Array, " positions"]
+    joint_velocity: Float[Array, " velocities"]
+    solver: Any = field(repr=False)
+    names: tuple[str, ...] = field(metadata={"static": True})
+
+    @property
+    def position(self) -> Float[Array, "bodies 3"]:
+        """The first three numbers of each pose."""
+        return self.pose[..., :3]
+
+    @property
+    def quaternion(self) -> Float[Array, "bodies 4"]:
+        """The last four numbers of each pose."""
+        return self.pose[..., 3:]
+
+    def replace(self, **changes: Any) -> Self:
+        """A copy with some fields, or `position` or `quaternion`, set to new arrays, or to one scalar for all.
+
+        Nothing else follows: a new mass leaves the inertia as it was.
+        """
+        for name, value in changes.items():
+            if name != "solver" and isinstance(value, Mapping):
+                raise TypeError(
+                    f"replace takes all of {name} as an array: use scene.{name}.at[index].set(value)"
+                )
+            if name not in ("solver", "names") and hasattr(self, name) and jnp.isscalar(value):
+                changes[name] = jnp.full_like(getattr(self, name), value)
+        if changes.keys() & {"position", "quaternion"}:
+            old = changes.get("pose", self.pose)
+            changes["pose"] = make(
+                changes.pop("position", old[..., :3]), changes.pop("quaternion", old[..., 3:])
+            )
+        return dataclasses.replace(self, **changes)
