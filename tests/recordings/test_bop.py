@@ -35,6 +35,13 @@ def test_a_bare_data_set_is_read_in_metres(folder):
     assert (image.rgb(), image.annotations(), dataset.symmetric) == (None, None, set())
 
 
+def test_skew_is_removed_from_the_images(folder):
+    skewed = LENS | {"cam_K": [10, 11, 3.5, 0, 11, 2, 0, 0, 1]}  # each row is one pixel further right
+    (folder / SCENE / "scene_camera.json").write_text(json.dumps({"17": skewed}))
+    Image.fromarray(np.eye(6, 8, 1, np.uint16) * 7500).save(folder / SCENE / "depth/000017.png")
+    assert np.nonzero(read_bop(folder).images[0].depth())[1].tolist() == [3] * 6
+
+
 def test_colour_annotations_and_symmetries(folder):
     (folder / SCENE / "rgb").mkdir()
     Image.new("RGB", (8, 6), (200, 0, 0)).save(folder / SCENE / "rgb/000017.jpg")

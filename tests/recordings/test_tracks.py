@@ -43,7 +43,6 @@ SAVED = {
     "spaces, as NumPy saves": "# " + CLEAN.replace(",", "   "),
     "byte-order mark": CLEAN.encode("utf-8-sig"),
     "UTF-16": CLEAN.replace(",", "\t").replace("\n", "\r\n").encode("utf-16"),
-    "UTF-16 with no mark": CLEAN.encode("utf-16-be"),
     "a title in Windows-1252": ("Würfel; Versuch 2, x und y\n\n" + CLEAN).encode("cp1252"),
     "Excel's separator line": "sep=;\n" + CLEAN.replace(",", ";"),
     "old Mac line ends": CLEAN.replace("\n", "\r"),
@@ -70,6 +69,15 @@ def test_only_times_and_poses_are_needed(read):
     ((name, track),) = read("t,x,y,z,qw,qx,qy,qz\n2,1,2,3,0.71,0.71,0,0").items()
     assert (name, track.velocity, track.angular_velocity) == ("0", None, None)
     np.testing.assert_allclose(track.pose, [[1, 2, 3, 0.5**0.5, 0.5**0.5, 0, 0]])
+
+
+def test_a_tum_trajectory_needs_no_options(read):
+    text = "# ground truth trajectory\n# timestamp tx ty tz qx qy qz qw\n1305031098.6659 1.3 0.6 1.6 0.6 0 0 0.8\n"
+    track = read(text)["0"]
+    assert (track.time.tolist(), track.pose.tolist()) == (
+        [1305031098.6659],
+        [[1.3, 0.6, 1.6, 0.8, 0.6, 0, 0]],
+    )
 
 
 @pytest.mark.parametrize("names", [("007", "NA"), ("#1", "#2"), ("1.0", "1.1")])
@@ -117,6 +125,7 @@ MISTAKES = {
     "lines 2 and 4: .* column `track`": CLEAN.replace("toss", "throw"),
     "never closed": CLEAN + '"' + CLEAN * 1000,
     "save its table as CSV": b"PK\x03\x04....",
+    "UTF-16 with no byte-order mark": CLEAN.encode("utf-16-be"),
     "not a text file": b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR",
 }
 

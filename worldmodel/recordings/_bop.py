@@ -16,8 +16,10 @@ from scipy.spatial.transform import Rotation
 from .._geometry.bodies import Body
 from .._geometry.camera import Camera
 from .._runtime import checks
-from ._cameras import pinhole, read_text
+from .._runtime.files import read_text
+from ._calibration_files import unique_keys
 from ._frames import read_frames
+from ._lens import Lens, camera_matrix, pinhole
 
 TARGETS = "test_targets_bop19.json"
 MAX_BYTES = 200_000_000
@@ -42,10 +44,11 @@ class BopImage:
     targets: dict[int, int]
     _depth: Path = field(repr=False)
     _depth_scale: float = field(repr=False)
+    _skewed: Lens | None = field(repr=False, compare=False)
 
     def depth(self) -> np.ndarray:
         """(H, W) metres, with 0 for missing."""
-        return read_frames(self._depth, scale=self._depth_scale)[0]
+        return self._without_skew(read_frames(self._depth, scale=self._depth_scale)[0])
 
     def rgb(self) -> np.ndarray | None:
         """(H, W, 3) uint8, or None if the data set has no colour."""
@@ -56,7 +59,7 @@ class BopImage:
         if rgb.shape != (self.camera.height, self.camera.width, 3):
             size = f"{self.camera.width} × {self.camera.height}"
             raise ValueError(f"{file} has shape {rgb.shape}, but must be colour of the depth's size, {size}")
-        return rgb
+        return self._without_skew(rgb)
 
     def annotations(self) -> dict[int, np.ndarray] | None:
         """The poses (instances, 7) of each annotated object, or None if the image is not annotated."""
@@ -73,6 +76,9 @@ class BopImage:
                 pose = np.append(position, turn.as_quat(scalar_first=True))
                 poses.setdefault(_id(entry["obj_id"]), []).append(pose)
         return {number: np.array(found) for number, found in poses.items()}
+
+    def _without_skew(self, image: np.ndarray) -> np.ndarray:
+        return image if self._skewed is None else self._skewed.undistort(image[None], self.camera)[0]
 
 
 @dataclass(frozen=True)
@@ -159,9 +165,12 @@ def _images(scene: Path, scene_id: int, targets: dict[int, dict[int, int]]) -> I
         with _reading(file, f"image {image_id}"):
             if image_id not in cameras:
                 raise ValueError("it is a target, but has no camera")
-            camera = Camera(width, height, *pinhole(np.array(cameras[image_id]["cam_K"], float)))
+            matrix = camera_matrix(np.array(cameras[image_id]["cam_K"], float))
+            camera = pinhole(matrix, width, height)
             scale = MILLIMETRE * checks.positive("depth_scale", cameras[image_id]["depth_scale"])
-        yield BopImage(scene_id, image_id, camera, counts, depth, scale)
+        yield BopImage(
+            scene_id, image_id, camera, counts, depth, scale, Lens(matrix) if matrix[0, 1] else None
+        )
 
 
 def _symmetric(file: Path) -> frozenset[int]:
@@ -188,7 +197,7 @@ def _image_file(folder: Path, image_id: int) -> Path | None:
 
 
 def _json(file: Path) -> Any:
-    return json.loads(read_text(file, MAX_BYTES))
+    return json.loads(read_text(file, MAX_BYTES), object_pairs_hook=unique_keys)
 
 
 def _by_id(mapping: Any) -> dict[int, Any]:

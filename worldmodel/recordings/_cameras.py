@@ -1,29 +1,45 @@
-"""A camera's intrinsics, as calibration tools and people save them."""
+"""A camera's calibration, with the meaning that OpenCV, ROS, Kalibr, RealSense, Open3D and BOP give its keys."""
 
-import codecs
-import json
 import os
-import re
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import yaml
 
 from .._geometry.camera import Camera
+from .._runtime.files import read_text
+from .._runtime.yaml_text import MAX_BYTES
+from ._calibration_files import MATRIX, Fields, first_key, normalized, normalized_keys, parse_fields
+from ._lens import BROWN_CONRADY, EQUIDISTANT, Lens, camera_matrix, pinhole
 
-MAX_BYTES = 1_000_000
-MAX_DISTORTION = 0.5  # pixels
+MAX_SHIFT = 0.5  # pixels, by which a lens may differ from a pinhole without a warning
 
-# Keys are compared in lower case, without spaces or punctuation.
-MATRIX = ("cameramatrix", "k", "camk", "intrinsicmatrix", "intrinsics", "intrinsic", "mtx")
-DISTORTION = ("distortioncoefficients", "distcoeffs", "distcoeff", "distortion", "dist", "coeffs", "d")
-COEFFICIENTS = ("k1", "k2", "p1", "p2", "k3", "k4", "k5", "k6")
-RECTIFIED = ("projectionmatrix", "p")
-LENS = (("fx",), ("fy",), ("cx", "ppx"), ("cy", "ppy"))
+# Each tuple has the spellings of one key, or of one model's name, as `normalized` gives them.
+INTRINSICS = (("fx",), ("fy",), ("cx", "ppx"), ("cy", "ppy"))
 SIZE = {"width": ("width", "imagewidth", "w"), "height": ("height", "imageheight", "h")}
+PROJECTION, RECTIFICATION = ("projectionmatrix", "p"), ("rectificationmatrix", "r")
+DISTORTION = (
+    *("distortioncoefficients", "distortioncoeffs", "distortionparameters", "distcoeffs", "distcoeff"),
+    *("distortion", "dist", "coeffs", "d"),
+)
+BROWN_CONRADY_NAMES = (
+    "plumbbob",
+    "rationalpolynomial",
+    "radtan",
+    "radialtangential",
+    "brownconrady",
+    "opencv",
+)
+EQUIDISTANT_NAMES = ("equidistant", "equi", "fisheye", "opencvfisheye", "kannalabrandt", "kannalabrandt4")
+OTHER_NAMES = ("inversebrownconrady", "modifiedbrownconrady", "ftheta", "fov")
+
+
+class UnknownLensError(ValueError):
+    """The file gives a pinhole camera, but its distortion cannot be removed."""
 
 
 def read_camera(
@@ -33,186 +49,195 @@ def read_camera(
     height: int | None = None,
     pose: Sequence[float] = (0.0, 0.0, 0.0, 1.0, 0.0, 0.0, 0.0),
     undistorted: bool = False,
+    camera_name: str | None = None,
 ) -> Camera:
-    """A camera from OpenCV's or ROS's YAML, JSON with a matrix or fx, fy, cx and cy, or a 3 × 3 matrix as text.
+    """The pinhole camera in a calibration: YAML, JSON, OpenCV's XML, or a 3 × 3 matrix as text.
 
     Args:
         path: The file.
         width: That of the frames. It is needed if the file has none, and must agree with it otherwise.
         height: Likewise.
         pose: Camera-to-world.
-        undistorted: The frames have had the lens's distortion removed, so do not warn of it. If the file has
-            ROS's projection matrix, which describes such frames, that is used.
+        undistorted: The frames are free of distortion and skew, as `read_frames(..., calibration=path)` gives them,
+            so do not warn of those. If the file has ROS's projection matrix, which describes such frames, it is used.
+        camera_name: Which camera, if the file holds several, such as Kalibr's "cam1".
     """
-    path = Path(path)
+    with _reading(Path(path), camera_name) as fields:
+        camera = _camera(fields, width, height, rectified=undistorted)
+        if width is not None and not (0 < camera.cx < camera.width and 0 < camera.cy < camera.height):
+            warnings.warn(f"{path}: the principal point is outside the image. Was it resized?", stacklevel=2)
+        if not undistorted and (mismatch := _mismatch(fields, camera)):
+            warnings.warn(f"{path}: a Camera is a pinhole, but {mismatch}", stacklevel=2)
+    return replace(camera, pose=tuple(pose))
+
+
+def read_lens(path: Path, width: int, height: int, camera_name: str | None) -> tuple[Lens, Camera]:
+    """The lens that made raw frames of this size, and the camera that they are undistorted to."""
+    with _reading(path, camera_name) as fields:
+        return _lens(fields), _camera(fields, width, height, rectified=True)
+
+
+@contextmanager
+def _reading(path: Path, camera_name: str | None) -> Iterator[Fields]:
     text = read_text(path, MAX_BYTES)
     try:
-        fields = _fields(text)
-        size = [_side(fields, name, given) for name, given in (("width", width), ("height", height))]
-        camera = Camera(size[0], size[1], *_lens(fields, undistorted), tuple(pose))
-        if not (0 < camera.cx < camera.width and 0 < camera.cy < camera.height) and width is not None:
-            warnings.warn(f"{path}: the principal point is outside the image. Was it resized?", stacklevel=2)
-        if camera.cx <= 1 and camera.cy <= 1 and camera.fx < 10 < camera.width:
-            raise ValueError(
-                "the intrinsics look like shares of the image: multiply them by its width and height"
-            )
-        key = _first(fields, DISTORTION)
-        coefficients = fields[key] if key else [fields.get(name, 0) for name in COEFFICIENTS]
-        shift = 0.0 if undistorted else _distortion(camera, _numbers(coefficients, key or "the distortion"))
+        yield parse_fields(text, camera_name)
     except ValueError as error:
         raise ValueError(f"{path}: {error}") from None
-    if shift > MAX_DISTORTION:
-        warnings.warn(
-            f"{path}: the lens's distortion moves pixels by up to about {shift:.1f}, but a Camera is a pinhole. "
-            "Undistort the frames, as with cv2.undistort, and then give undistorted=True.",
-            stacklevel=2,
+
+
+def _mismatch(fields: Fields, camera: Camera) -> str | None:
+    """How raw frames differ from what this camera sees, if it matters."""
+    try:
+        lens = _lens(fields)
+    except UnknownLensError as error:
+        return str(error)
+    if (shift := lens.largest_shift(camera)) <= MAX_SHIFT:
+        return None
+    causes = ["distortion"] if lens.fisheye or any(lens.coefficients) else []
+    causes += ["skew"] if lens.matrix[0, 1] else []
+    return (
+        f"this lens has {' and '.join(causes)}, which moves pixels by up to about {shift:.1f}. "
+        "Undistort the frames with read_frames(..., calibration=this file), and give undistorted=True here."
+    )
+
+
+def _camera(fields: Fields, width: int | None, height: int | None, *, rectified: bool) -> Camera:
+    projection = _projection(fields) if rectified else None
+    matrix = _matrix(fields) if projection is None else projection
+    camera = pinhole(matrix, _side(fields, "width", width), _side(fields, "height", height))
+    if camera.cx <= 1 and camera.cy <= 1 and camera.fx < 10 < camera.width:
+        raise ValueError(
+            "the intrinsics look like fractions of the image: multiply them by its width and height"
         )
     return camera
 
 
-def read_text(path: Path, most: int) -> str:
-    """The text of a file of at most so many bytes, in any encoding that an editor is likely to have used."""
-    if not path.is_file():
-        raise FileNotFoundError(f"there is no file {path}")
-    if path.stat().st_size > most:
-        raise ValueError(f"{path} is over {most:,} bytes, which is the most that is read")
-    content = path.read_bytes()
-    wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    return content.decode("utf-16" if wide else "utf-8-sig", errors="replace")
+def _matrix(fields: Fields) -> np.ndarray:
+    if (model := fields.get("cameramodel")) in ("omni", "ds", "eucm"):  # Kalibr's
+        raise ValueError(f"the camera model is {model!r}, but only pinhole is read")
+    if key := first_key(fields, MATRIX):
+        numbers = _numbers(fields[key], "the camera matrix")
+    else:
+        numbers = np.array([_number(fields, names) for names in INTRINSICS])
+    if numbers.size == 4 and key in (None, "intrinsics"):  # Kalibr's are such a list
+        fx, fy, cx, cy = numbers
+        skew = _number(fields, ["skew"]) if "skew" in fields else 0
+        numbers = np.array([fx, skew, cx, 0, fy, cy, 0, 0, 1])
+    return _sensor_to_image(fields) @ camera_matrix(numbers)
 
 
-def pinhole(matrix: np.ndarray) -> tuple[float, float, float, float]:
-    """fx, fy, cx and cy, from the nine numbers of a camera matrix."""
-    if matrix.size != 9:
-        raise ValueError(f"a camera matrix has 9 numbers, not {matrix.size}")
-    matrix = matrix.reshape(3, 3)
-    if matrix[2, :2].any():  # Open3D and MATLAB save it by columns
-        matrix = matrix.T
-    (fx, skew, cx), (below, fy, cy), last = matrix.tolist()
-    if below or last != [0, 0, 1] or abs(skew) > 1e-3 * abs(fx):
-        raise ValueError(f"a camera matrix is [[fx, 0, cx], [0, fy, cy], [0, 0, 1]], not {matrix.tolist()}")
-    return fx, fy, cx, cy
+def _projection(fields: Fields) -> np.ndarray | None:
+    """The camera matrix of rectified frames, if the file has ROS's 3 × 4 projection matrix."""
+    key = first_key(fields, PROJECTION)
+    if not key or (numbers := _numbers(fields[key], key)).size != 12 or not numbers.any():
+        return None
+    return _sensor_to_image(fields) @ camera_matrix(numbers.reshape(3, 4)[:, :3])
 
 
-def _fields(text: str) -> dict[str, Any]:
-    text = text.replace("\N{NO-BREAK SPACE}", " ").replace("\N{MINUS SIGN}", "-").rstrip("\x1a")
-    plain = re.sub(r"#.*", "", "\n".join(text.splitlines()))
-    if "\0" in text or plain.lstrip().startswith("<"):
-        raise ValueError("this is not YAML, JSON or a matrix as text. OpenCV writes YAML to a name in .yaml.")
-    if not plain.strip():
-        raise ValueError("the file is empty")
-    if ":" not in plain:
-        return {"k": _bare_matrix(plain)}
-    try:
-        tree = json.loads(text, object_pairs_hook=_unique)
-    except (json.JSONDecodeError, RecursionError):
-        tree = _yaml(text)
-    if not isinstance(tree, dict):
-        raise ValueError("this has no keys, such as camera_matrix or fx")
-    return _camera_in({_simple(key): value for key, value in tree.items()})
+def _lens(fields: Fields) -> Lens:
+    model = _model(fields)
+    names = EQUIDISTANT if model == "equidistant" else BROWN_CONRADY
+    key = first_key(fields, DISTORTION)
+    given = fields[key] if key else fields
+    if isinstance(given, dict) and (named := normalized_keys(given)).keys() & BROWN_CONRADY:
+        numbers = np.array([_number(named, [name]) if name in named else 0.0 for name in names])
+        suits_both = named.keys() & BROWN_CONRADY == set(EQUIDISTANT)
+    else:
+        numbers = _numbers(given, key) if key and given else np.zeros(0)
+        suits_both = len(numbers) == len(EQUIDISTANT)
+    coefficients = tuple(np.trim_zeros(numbers, "b"))
 
-
-def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    mapping = dict(pairs)
-    for key, value in pairs:
-        if mapping[key] is not value and mapping[key] != value:
-            raise ValueError(f"{key} is given twice, as {value!r} and {mapping[key]!r}")
-    return mapping
-
-
-class _Loader(yaml.BaseLoader):
-    """Reads every value as text and passes over tags, such as OpenCV's."""
-
-    def construct_mapping(self, node: Any, deep: bool = False) -> Any:
-        return _unique([(str(self.construct_object(k)), self.construct_object(v)) for k, v in node.value])
-
-
-def _yaml(text: str) -> Any:
-    text = re.sub(r"%YAML.*", "", text.expandtabs(2))  # OpenCV's first line is not valid YAML
-    try:
-        if any(isinstance(token, yaml.AliasToken) for token in yaml.scan(text)):
-            raise ValueError("a calibration may not use YAML's aliases")
-        return next((tree for tree in yaml.load_all(text, _Loader) if tree), None)
-    except (yaml.YAMLError, RecursionError) as error:
-        mark = getattr(error, "problem_mark", None)
-        where = f"line {mark.line + 1} is" if mark else "this is"
-        raise ValueError(f"{where} neither JSON nor YAML: {getattr(error, 'problem', error)}") from None
-
-
-def _bare_matrix(text: str) -> list[str]:
-    rows = [line for line in text.splitlines() if re.match(r"[\s\[(\"]*[-+]?\.?\d", line)]
-    words = re.findall(r"[^\s;\[\]()\"|]+", " ".join(rows))
-    if len(words) == 9 and all(re.fullmatch(r"[-+\d]+(,[-+\deE]+)?", word) for word in words):
-        return [word.replace(",", ".") for word in words]
-    return [piece for word in words for piece in word.split(",") if piece]
-
-
-def _camera_in(fields: dict[str, Any]) -> dict[str, Any]:
-    """The mapping itself, or with it the one that is nested in it and holds the intrinsics."""
-    nested = {
-        key: {_simple(name): item for name, item in value.items()}
-        for key, value in fields.items()
-        if isinstance(value, dict)
-    }
-    cameras = [key for key, inner in nested.items() if _first(inner, (*MATRIX, "fx"))]
-    if _first({key: None for key in fields if key not in cameras}, (*MATRIX, "fx")):
-        return fields
-    if len(cameras) > 1:
-        raise ValueError(f"this holds several cameras ({', '.join(cameras[:5])}): save one of them by itself")
-    if not cameras:
-        raise ValueError(
-            f"there is no camera_matrix, K or fx among its keys, which are {', '.join(list(fields)[:20])}"
+    if model not in (None, "brown_conrady", "equidistant") and (coefficients or model == "ftheta"):
+        raise UnknownLensError(
+            f"its distortion model is {model!r:.40}, and only Brown-Conrady and equidistant are known"
         )
-    return {key: value for key, value in fields.items() if key != cameras[0]} | nested[cameras[0]]
+    if model is None and suits_both and coefficients:
+        raise UnknownLensError(
+            "its four distortion coefficients may be a fisheye's, or k1, k2, p1 and p2: "
+            "add a key distortion_model, with the value equidistant or plumb_bob"
+        )
+    if len(coefficients) > len(names):
+        raise ValueError(
+            f"it has {len(coefficients)} distortion coefficients, but its model has {len(names)}"
+        )
+    return Lens(_matrix(fields), coefficients, model == "equidistant", _rectification(fields))
 
 
-def _lens(fields: dict[str, Any], undistorted: bool) -> tuple[float, float, float, float]:
-    if undistorted and (key := _first(fields, RECTIFIED)) and (wide := _numbers(fields[key], key)).size == 12:
-        return pinhole(wide.reshape(3, 4)[:, :3])
-    if key := _first(fields, MATRIX):
-        return pinhole(_numbers(fields[key], "the camera matrix"))
-    fx, fy, cx, cy = (_number(fields, names) for names in LENS)
-    return fx, fy, cx, cy
+def _model(fields: Fields) -> str | None:
+    """The distortion model that the file names: "brown_conrady", "equidistant", or its own word for another."""
+    if fields.get("fisheyemodel") in (1, "1"):  # as OpenCV's calibration tutorial writes
+        return "equidistant"
+    for key in ("distortionmodel", "model", "cameramodel"):
+        # RealSense's Python module prints a model as "distortion.brown_conrady".
+        name = normalized(fields.get(key) or "").removeprefix("distortion")
+        if name in BROWN_CONRADY_NAMES:
+            return "brown_conrady"
+        if name in EQUIDISTANT_NAMES:
+            return "equidistant"
+        if name in OTHER_NAMES or (
+            name and key == "distortionmodel"
+        ):  # the other keys may give a product's name
+            return name
+    return None
 
 
-def _side(fields: dict[str, Any], name: str, given: int | None) -> int:
-    if not _first(fields, SIZE[name]):
-        if given is None:
-            raise ValueError("it does not say how large the image is: give width and height")
-        return given
-    stored = _number(fields, SIZE[name])
-    if not stored.is_integer():
-        raise ValueError(f"the {name} is {stored:g}, which is not a whole number")
-    if given not in (None, stored):
-        raise ValueError(f"it is for images of {name} {stored:g}, but the frames' {name} is {given}")
-    return int(stored)
+def _rectification(fields: Fields) -> np.ndarray:
+    """Without a projection matrix beside it, an R is the camera's pose and not ROS's rectification."""
+    key = first_key(fields, RECTIFICATION)
+    if not key or _projection(fields) is None or not (numbers := _numbers(fields[key], key)).any():
+        return np.eye(3)
+    if numbers.size != 9 or not np.allclose((turn := numbers.reshape(3, 3)) @ turn.T, np.eye(3), atol=0.01):
+        raise ValueError(f"the rectification matrix must be a 3 × 3 rotation, not {numbers.tolist()}")
+    return turn
 
 
-def _distortion(camera: Camera, coefficients: np.ndarray) -> float:
-    """The most pixels by which OpenCV's model moves a point of the image."""
-    k1, k2, p1, p2, k3, k4, k5, k6 = np.append(coefficients, np.zeros(8))[:8]
-    x, y = np.meshgrid(
-        (np.linspace(0, camera.width, 9) - camera.cx) / camera.fx,
-        (np.linspace(0, camera.height, 9) - camera.cy) / camera.fy,
+def _window(fields: Fields, axis: str, side: str) -> tuple[float, float, float]:
+    """ROS's region of interest and binning along one axis: the offset, the size or else 0, and the factor."""
+    region = normalized_keys(fields["roi"]) if isinstance(fields.get("roi"), dict) else {}
+    offset, size, binning = (
+        _number(source, [key]) if key in source else 0.0
+        for source, key in ((region, f"{axis}offset"), (region, side), (fields, f"binning{axis}"))
     )
-    r2 = x**2 + y**2
-    radial = np.polyval([k3, k2, k1, 1], r2) / np.polyval([k6, k5, k4, 1], r2) - 1
-    across = x * radial + 2 * p1 * x * y + p2 * (r2 + 2 * x**2)
-    down = y * radial + 2 * p2 * x * y + p1 * (r2 + 2 * y**2)
-    return float(np.hypot(camera.fx * across, camera.fy * down).max())
+    return offset, size, max(1.0, binning)
 
 
-def _number(fields: dict[str, Any], names: Sequence[str]) -> float:
-    if not (key := _first(fields, names)):
-        raise ValueError(f"{names[0]} is missing")
+def _sensor_to_image(fields: Fields) -> np.ndarray:
+    """ROS's matrices describe the whole sensor, of which the image may be a binned region."""
+    (left, _, across), (top, _, down) = _window(fields, "x", "width"), _window(fields, "y", "height")
+    return np.array([[1 / across, 0, -left / across], [0, 1 / down, -top / down], [0, 0, 1]])
+
+
+def _side(fields: Fields, side: str, given: int | None) -> int:
+    if first_key(fields, SIZE[side]):
+        stored = _number(fields, SIZE[side])
+    elif isinstance(resolution := fields.get("resolution"), list) and len(resolution) == 2:  # Kalibr's
+        stored = _numbers(resolution, "resolution")[list(SIZE).index(side)]
+    elif given is None:
+        raise ValueError("it does not say how large the image is: give width and height")
+    else:
+        return given
+    if not stored.is_integer():
+        raise ValueError(f"the {side} is {stored:g}, which is not a whole number")
+    _, region, binning = _window(fields, "x" if side == "width" else "y", side)
+    size = int((region or stored) // binning)
+    if given not in (None, size):
+        raise ValueError(f"it is for images of {side} {size}, but the frames' {side} is {given}")
+    return size
+
+
+def _number(fields: Fields, keys: Sequence[str]) -> float:
+    if not (key := first_key(fields, keys)):
+        raise ValueError(f"{keys[0]} is missing")
     if (values := _numbers(fields[key], key)).size != 1:
-        raise ValueError(f"{key} must be one number, not {fields[key]!r}")
+        raise ValueError(f"{key} must be one number, not {fields[key]!r:.80}")
     return values.item()
 
 
 def _numbers(value: Any, name: str) -> np.ndarray:
+    """A number, nested lists of them, or a matrix with its numbers under `data`, as a flat array."""
     if isinstance(value, dict):
-        value = value.get("data", list(value.values()))
+        value = normalized_keys(value).get("data", list(value.values()))
     try:
         numbers = np.array(value, float).ravel()
     except (TypeError, ValueError, OverflowError):
@@ -220,11 +245,3 @@ def _numbers(value: Any, name: str) -> np.ndarray:
     if not np.isfinite(numbers).all():
         raise ValueError(f"{name} must be made of finite numbers, but is {str(value)[:200]}")
     return numbers
-
-
-def _first(fields: dict[str, Any], names: Sequence[str]) -> str | None:
-    return next((name for name in names if name in fields), None)
-
-
-def _simple(key: object) -> str:
-    return re.sub(r"[\W_]", "", str(key).lower())

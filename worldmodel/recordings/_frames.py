@@ -8,13 +8,20 @@ import numpy as np
 from PIL import Image
 
 from .._runtime import checks
+from ._cameras import read_lens
 
 SUFFIXES = (".png", ".npy", ".jpg", ".jpeg", ".tif", ".tiff")
 MAX_PIXELS = 2**31  # over all frames
 FARTHEST = 100.0  # metres. A typical depth beyond this is taken for a mistake in units.
 
 
-def read_frames(path: str | os.PathLike[str], *, scale: float | None = None) -> np.ndarray:
+def read_frames(
+    path: str | os.PathLike[str],
+    *,
+    scale: float | None = None,
+    calibration: str | os.PathLike[str] | None = None,
+    camera_name: str | None = None,
+) -> np.ndarray:
     """Depth as (frames, H, W) float32 metres with 0 for missing, or colour as (frames, H, W, 3) uint8.
 
     Args:
@@ -22,22 +29,31 @@ def read_frames(path: str | os.PathLike[str], *, scale: float | None = None) -> 
             An NPY file can hold many frames. The result has a frame axis even if there is one frame.
         scale: Metres per unit of depth: 0.001 for millimetres. Whole numbers need it, and floats are
             otherwise metres.
+        calibration: A file that `read_camera` takes. The lens's distortion and skew are removed, so that the frames
+            are those of `read_camera(calibration, undistorted=True)`. A pixel that the lens did not see is 0.
+        camera_name: Which camera, if the calibration holds several.
     """
     path = Path(path)
     scale = None if scale is None else checks.positive("scale", scale)
+    if camera_name is not None and calibration is None:
+        raise ValueError("camera_name picks a camera from a calibration, so give calibration too")
     files = _files(path)
     parts: list[np.ndarray] = []
     for file in files:
         stored = _with_frame_axis(_load(file), file)
         if np.prod(stored.shape[:3]) * len(files) > MAX_PIXELS:
             raise ValueError(f"{path} holds over {MAX_PIXELS:,} pixels: read it in parts")
+        if calibration is not None and not parts:
+            lens, camera = read_lens(Path(calibration), stored.shape[2], stored.shape[1], camera_name)
         is_picture = stored.ndim == 4 or (stored.dtype == np.uint8 and scale is None)
         parts.append(_color(stored, scale, file) if is_picture else _depth(stored, scale, file))
         if parts[-1].shape[1:] != parts[0].shape[1:]:
             raise ValueError(
-                f"{file} is {_in_words(parts[-1])}, but {files[0].name} is {_in_words(parts[0])}"
+                f"{file} is {_describe(parts[-1])}, but {files[0].name} is {_describe(parts[0])}"
             )
-    return np.concatenate(parts)
+    frames = np.concatenate(parts)
+    parts.clear()  # so that undistorting needs no more memory than reading did
+    return frames if calibration is None else lens.undistort(frames, camera)
 
 
 def _files(path: Path) -> list[Path]:
@@ -121,5 +137,5 @@ def _color(stored: np.ndarray, scale: float | None, file: Path) -> np.ndarray:
     return np.array(np.rint(255 * color) if brightest == 1 else color, np.uint8)
 
 
-def _in_words(frames: np.ndarray) -> str:
+def _describe(frames: np.ndarray) -> str:
     return f"{frames.shape[2]} × {frames.shape[1]} {'colour' if frames.ndim == 4 else 'depth'}"

@@ -1,6 +1,5 @@
 """Tables of numbers in text files, as people and spreadsheets save them."""
 
-import codecs
 import csv
 import io
 import math
@@ -12,8 +11,11 @@ from pathlib import Path
 
 import numpy as np
 
+from .._runtime.files import read_text
+
 SEPARATORS = (",", ";", "\t", "|", " ")
-MOST_TITLE_ROWS = 100
+MAX_BYTES = 2**32
+MAX_TITLE_ROWS = 100
 EMPTY = {"", "-", "–", "—", "na", "n/a", "#n/a", "nan", "-nan", "null", "none"}
 
 _NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d+)?", re.ASCII)
@@ -78,7 +80,7 @@ def _parse(path: Path, text: str, is_known: Callable[[str], bool]) -> Table:
     candidates = [
         (sum(map(is_known, cells)), -line, separator, cells)
         for separator in SEPARATORS
-        for line, cells in islice(_rows(text, separator), MOST_TITLE_ROWS + 1)
+        for line, cells in islice(_rows(text, separator), MAX_TITLE_ROWS + 1)
     ]
     if not candidates:
         raise ValueError(f"{path} is empty")
@@ -89,7 +91,7 @@ def _parse(path: Path, text: str, is_known: Callable[[str], bool]) -> Table:
     for number, cells in _rows(text, separator):
         if number <= -line or cells == header:
             continue
-        # A track may be named "#1", so a comment is told by holding no numbers.
+        # A track may be named "#1", so a comment is recognised by having no numbers.
         if cells[0].startswith("#") and (len(cells) < width or not any(map(_NUMBER.fullmatch, cells))):
             continue
         if len(cells) < width or len(_trimmed(cells)) > len(header):
@@ -109,32 +111,17 @@ def _parse(path: Path, text: str, is_known: Callable[[str], bool]) -> Table:
 
 def _text(path: Path) -> str:
     try:
-        raw = path.read_bytes()
+        with path.open("rb") as file:
+            if file.read(4).startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\x1f\x8b")):
+                raise ValueError(f"{path} is a workbook or an archive, not text: save its table as CSV")
+        return read_text(path, MAX_BYTES)
     except OSError as error:
         raise ValueError(f"cannot read {path}: {error.strerror}") from None
-    if raw.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\x1f\x8b")):
-        raise ValueError(f"{path} is a workbook or an archive, not text: save its table as CSV")
-
-    if raw.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        text = raw.decode("utf-32", "replace")
-    elif raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        text = raw.decode("utf-16", "replace")
-    elif 0 in raw[:2]:  # UTF-16 with no byte-order mark
-        text = raw.decode("utf-16-le" if raw[0] else "utf-16-be", "replace")
-    else:
-        try:
-            text = raw.decode("utf-8")
-        except UnicodeDecodeError:
-            text = raw.decode("cp1252", "replace")
-    if "\0" in text:
-        raise ValueError(f"{path} is not a text file")
-    # Files that were joined have a byte-order mark each, and old programs end a file with Ctrl-Z.
-    return text.replace("\ufeff", "").rstrip("\x1a")
 
 
 def _rows(text: str, separator: str) -> Iterator[tuple[int, list[str]]]:
     """The rows that are not blank, each with its line number."""
-    lines: Iterator[str] = io.StringIO(text, newline=None)
+    lines: Iterator[str] = io.StringIO(text)
     if separator == " ":
         lines = (" ".join(line.split()).replace("# ", "#") for line in lines)
     reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)

@@ -18,6 +18,7 @@ VELOCITY = ("vx", "vy", "vz")
 ANGULAR_VELOCITY = ("wx", "wy", "wz")
 COLUMNS = ("track", "t", *POSE, *VELOCITY, *ANGULAR_VELOCITY)
 OTHER_NAMES = {"toss": "track", "trial": "track", "trackid": "track", "time": "t", "timestamp": "t"}
+TUM_POSITION = ("tx", "ty", "tz")  # used only if there is no x, y and z, since they may also be torques
 
 _LENGTHS = {"m": 1.0, "cm": 0.01, "mm": 0.001}
 _SPEEDS = {f"{unit}/s": factor for unit, factor in _LENGTHS.items()}
@@ -109,12 +110,16 @@ def _names(columns: Mapping[str, str]) -> dict[str, str]:
 
 
 def _places(table: Table, names: dict[str, str], asked: list[str]) -> dict[str, int]:
+    """The position in the table of each column that it has."""
     places: dict[str, int] = {}
     for place, heading in enumerate(table.header):
         if (name := names.get(_split(heading)[0])) and places.setdefault(name, place) != place:
             raise ValueError(
                 f"{table.path} has two columns for {name}: {table.header[places[name]]!r} and {heading!r}"
             )
+    headings = [_split(heading)[0] for heading in table.header]
+    if places.keys().isdisjoint(POSE[:3]) and set(TUM_POSITION) <= set(headings):
+        places |= {name: headings.index(heading) for name, heading in zip(POSE, TUM_POSITION, strict=False)}
     needed = ["t", *POSE, *asked]
     for parts in (VELOCITY, ANGULAR_VELOCITY):
         needed += parts if places.keys() & parts else ()
