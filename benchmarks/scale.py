@@ -5,7 +5,7 @@ cores    two cores against one
 dask     two local workers, which must write what one process does
 disk     streaming to disk against `wm.simulate` into memory
 reading  random access, as a training loop does it
-kills    a run that is killed at 20 random moments, against an unbroken one
+kills    a run that is killed at 20 random moments, against an uninterrupted one
 devices  each renderer on JAX's default device, which shows whether `auto` chooses well there
 
 Each measurement has a process of its own. Rates leave out compiling, and end when the last shard is on the disk.

@@ -41,6 +41,20 @@ def test_a_data_set_opens_and_exports(version, tmp_path):
     assert len((tmp_path / "new").read_text().splitlines()) == 6
 
 
+def test_a_data_set_resumes(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(STORED)
+    (tmp_path / "out").mkdir()
+    shutil.copy(STORED / "episodes-2/manifest.json", tmp_path / "out")
+    (tmp_path / "c.yaml").write_text(
+        "episode: stored_examples:drift\nbodies: {ball: {shape: sphere, radius: 0.1}}"
+    )
+    assert main(["simulate", f"{tmp_path}/c.yaml", "--episodes=3", f"--out={tmp_path}/out"]) == 0
+    resumed, stored = (
+        wm.store.open(folder).batch(range(3)) for folder in (tmp_path / "out", STORED / "episodes-2")
+    )
+    np.testing.assert_allclose(resumed["start"], stored["start"], rtol=1e-6)
+
+
 def test_json_lines_restore_their_scenes():
     line = json.loads((STORED / "scenes-1.jsonl").read_text().splitlines()[1])
     scene = wm.World([wm.Body.sphere("ball", 0.1)]).restore(line["scene"])

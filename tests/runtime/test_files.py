@@ -92,7 +92,7 @@ def test_a_journal_cannot_remove_files_outside_its_folder(tmp_path):
     (tmp_path / "mine").touch()
     (tmp_path / "out").mkdir()
     journal = {"format_version": 1, "add": [], "remove": ["../mine"]}
-    (tmp_path / "out/.journal.json").write_text(json.dumps(journal))
+    (tmp_path / "out/.worldmodel-journal.json").write_text(json.dumps(journal))
     with pytest.raises(ValueError, match="outside its folder"), files.FolderUpdate(tmp_path / "out"):
         pass
     assert (tmp_path / "mine").exists()

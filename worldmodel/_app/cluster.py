@@ -15,7 +15,7 @@ from typing import Any
 from .._runtime import checks
 from .._runtime.user_code import is_users
 
-Run = Callable[[Callable[[Any], Any], Iterable[Any]], Iterator[tuple[Any, Any]]]
+TaskRunner = Callable[[Callable[[Any], Any], Iterable[Any]], Iterator[tuple[Any, Any]]]
 
 MAX_WORKERS = 1024
 MAX_QUEUED = 4096  # tasks that the scheduler holds at once
@@ -24,7 +24,7 @@ LOOPBACK = "127.0.0.1"
 
 
 @contextmanager
-def task_runner(scheduler: str | None, workers: int | None) -> Iterator[Run]:
+def task_runner(scheduler: str | None, workers: int | None) -> Iterator[TaskRunner]:
     """Yields `run(fn, items)`, which gives `(item, fn(item))` for each item, in the order that they finish.
 
     On Dask, `fn`, the items and the results are pickled. A task runs in the caller's folder, with no other
@@ -55,7 +55,7 @@ def task_runner(scheduler: str | None, workers: int | None) -> Iterator[Run]:
             raise ConnectionError(f"no Dask scheduler answers at {scheduler}: {error}") from None
         stack.callback(client.close)
         if workers is not None:
-            client.register_worker_callbacks(partial(_take_share_of_cores, workers))
+            client.register_worker_callbacks(partial(_pin_to_cores, workers))
         elif not client.nthreads():
             print(f"Waiting for workers to join {scheduler}.", file=sys.stderr)
         yield partial(_run_on, client, uuid.uuid4().hex)
@@ -91,8 +91,8 @@ def _local_cluster(workers: int) -> Iterator[Any]:
         yield cluster
 
 
-def _take_share_of_cores(workers: int, dask_worker: Any) -> None:
-    """A process starts threads for every core that it may use, so each worker keeps to its own."""
+def _pin_to_cores(workers: int, dask_worker: Any) -> None:
+    """A process starts threads for every core that it may use, so each worker is pinned to its own share."""
     if hasattr(os, "sched_setaffinity"):
         cores = sorted(os.sched_getaffinity(0))
         share = max(1, len(cores) // workers)
@@ -130,11 +130,11 @@ def _run_on(
         yield item, result
 
 
-class _Worker:
+class _WorkerState:
     """What a worker process keeps from task to task."""
 
     # NumPyro's handlers and the working folder are global, and one task keeps every core busy anyway.
-    turn = threading.Lock()
+    lock = threading.Lock()
     caller: str | None = None
     imported: tuple[str, ...] = ()
 
@@ -143,16 +143,16 @@ def _as_caller(caller: str, folder: Path, fn: Callable[[Any], Any], item: Any) -
     """Runs on a worker, which may have served other commands before."""
     if not folder.is_dir():
         raise FileNotFoundError(f"a Dask worker has no folder {folder}: workers must share your file system")
-    with _Worker.turn, chdir(folder):
-        if _Worker.caller != caller:  # the user's code may have been edited since
-            for name in _Worker.imported:
+    with _WorkerState.lock, chdir(folder):
+        if _WorkerState.caller != caller:  # the user's code may have been edited since
+            for name in _WorkerState.imported:
                 sys.modules.pop(name, None)
-            _Worker.caller, _Worker.imported = caller, ()
+            _WorkerState.caller, _WorkerState.imported = caller, ()
         before = set(sys.modules)
         try:
             return fn(item)
         finally:
-            _Worker.imported += tuple(
+            _WorkerState.imported += tuple(
                 name
                 for name, module in list(sys.modules.items())
                 if name not in before

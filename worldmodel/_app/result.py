@@ -1,4 +1,4 @@
-"""What an experiment hands back."""
+"""What an experiment returns."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -53,7 +53,7 @@ class Result:
 
 
 def _plain(name: str, value: Any) -> float | str | None:
-    """As JSON can hold it."""
+    """A metric as a JSON value."""
     if not isinstance(name, str) or name == "format_version":
         raise ValueError(f"a metric's name must be text, other than 'format_version', not {name!r}")
     if value is None or isinstance(value, str):

@@ -1,17 +1,16 @@
 """One HDF5 file that holds a tree of arrays and some JSON: a posterior, or a trained network."""
 
 import json
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import h5py
 import jax
 import numpy as np
 
 from . import hdf5
+from .files import AtomicFile
 
 # Version 2 of a network adds masks and warps, which older code would leave out without noticing.
 VERSIONS = {"posterior": 1, "network": 2}
@@ -20,21 +19,18 @@ VERSIONS = {"posterior": 1, "network": 2}
 def write_arrays(
     path: Path, content: str, notes: dict[str, Any], arrays: dict[str, Any], overwrite: bool
 ) -> None:
-    if path.exists() and not overwrite:
-        raise FileExistsError(f"{path} exists: give overwrite=True to replace it")
     arrays = jax.tree.map(np.asarray, arrays)
     text = json.dumps(notes, default=_plain)
     path.parent.mkdir(parents=True, exist_ok=True)
-    unfinished = path.with_name(f"{path.name}.{os.getpid()}.partial")
-    try:
-        with hdf5.new_file(unfinished, VERSIONS[content]) as file:
+    with AtomicFile(path, wait=True) as new:
+        if path.exists() and not overwrite:
+            raise FileExistsError(f"{path} exists: give overwrite=True to replace it")
+        with hdf5.new_file(new, VERSIONS[content]) as file:
             file.attrs.update(content=content, notes=text)
             datasets = hdf5.create(file, arrays, rows=1)
             for dataset, array in zip(jax.tree.leaves(datasets), jax.tree.leaves(arrays), strict=True):
                 dataset[...] = array[None]
-        unfinished.replace(path)
-    finally:
-        unfinished.unlink(missing_ok=True)
+        new.commit()
 
 
 @contextmanager
@@ -43,7 +39,7 @@ def read_arrays(path: Path, content: str) -> Iterator[tuple[dict[str, Any], dict
     if not path.is_file():
         raise FileNotFoundError(f"there is no file {path}")
     try:
-        with h5py.File(path, "r", locking=False) as file:
+        with hdf5.open_file(path) as file:
             version, found = file.attrs.get("format_version"), file.attrs.get("content", "shard of episodes")
             if version is not None and found != content:
                 raise ValueError(f"{path} holds a {found}, not a {content}")

@@ -153,12 +153,13 @@ class FolderUpdate:
 
     def __init__(self, folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)
-        self.folder, self.staging = folder, folder / ".staging"
-        self._journal = folder / ".journal.json"
-        self.lock = _sole_writer(folder, folder / ".lock")
+        self.folder, self.staging = folder, folder / ".worldmodel-staging"
+        self._journal = folder / ".worldmodel-journal.json"
+        self.lock = _sole_writer(folder, folder / ".worldmodel-lock")
 
     def __enter__(self) -> Self:
         try:
+            AtomicFile(self._journal).close()  # removes one that a crash left half written
             self.recovered = self._journal.exists()
             if self.recovered:
                 self._apply_journal()
@@ -184,6 +185,7 @@ class FolderUpdate:
         """Remove what is staged, unless it has been committed and still has to be moved in."""
         if not self._journal.exists():
             shutil.rmtree(self.staging, ignore_errors=True)
+            self.staging.mkdir(exist_ok=True)
 
     def _apply_journal(self) -> None:
         """Safe to repeat from any point: a file that is no longer staged has been moved already."""

@@ -1,19 +1,21 @@
 """Nested dicts, lists and tuples of arrays as HDF5 groups and datasets."""
 
+import io
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 from urllib.parse import unquote
 
 import h5py
 import numpy as np
 
-FORMAT_VERSION = 1
+from .files import AtomicFile, write_at
 
-# HDF5 checks a whole block whenever any of it is read.
-BLOCK_BYTES = 2**16
+# HDF5 checks a whole chunk whenever any of it is read.
+CHUNK_BYTES = 2**16
 
 # No key is escaped to this name, so it is free for a dataset that is not part of the tree.
 CHECKSUMS = "%checksums"
@@ -23,14 +25,46 @@ _SEQUENCES = {"list": list, "tuple": tuple}
 MakeDataset = Callable[[h5py.Group, str, tuple[int, ...], np.dtype], h5py.Dataset]
 
 
-def new_file(path: Path | IO[bytes], version: int = FORMAT_VERSION) -> h5py.File:
+@contextmanager
+def new_file(target: AtomicFile, version: int) -> Iterator[h5py.File]:
+    raw = _DeferredErrors(target.file.fileno(), "r+", closefd=False)
     # This version of HDF5's format is the first that has checksums on all of its own structures.
-    file = h5py.File(path, "w", libver=("v110", "v110"), locking=False)
-    file.attrs["format_version"] = version
-    return file
+    with raw, h5py.File(raw, "w", libver=("v110", "v110")) as file:
+        file.attrs["format_version"] = version
+        yield file
+    if raw.error:
+        raise raw.error
 
 
-def check_version(version: Any, path: Path, newest: int = FORMAT_VERSION) -> None:
+@contextmanager
+def open_file(path: Path) -> Iterator[h5py.File]:
+    """Given a path, HDF5 locks the file, and refuses one that this process has open with other options."""
+    with path.open("rb") as raw, h5py.File(raw, "r") as file:
+        yield file
+
+
+class _DeferredErrors(io.FileIO):
+    """Holds back a failed write, as on a full disk, because HDF5 cannot close a file after one."""
+
+    error: OSError | None = None
+
+    def write(self, data: Any) -> int:
+        try:
+            write_at(self.fileno(), self.tell(), memoryview(data))
+        except OSError as error:
+            self.error = error
+        self.seek(len(data), io.SEEK_CUR)
+        return len(data)
+
+    def truncate(self, size: int | None = None) -> int:
+        try:
+            return super().truncate(size)
+        except OSError as error:
+            self.error = error
+            return 0
+
+
+def check_version(version: Any, path: Path, newest: int) -> None:
     if version is None:
         raise ValueError(f"{path} has no format version, so worldmodel did not write it")
     if version not in range(1, newest + 1):
@@ -54,23 +88,23 @@ def check_storable(tree: Any, path: str = "record") -> None:
         )
 
 
-def in_checked_blocks(group: h5py.Group, name: str, shape: tuple[int, ...], dtype: np.dtype) -> h5py.Dataset:
-    """A dataset that HDF5 itself checks as it reads."""
+def chunked(group: h5py.Group, name: str, shape: tuple[int, ...], dtype: np.dtype) -> h5py.Dataset:
+    """A dataset with Fletcher-32 checksums, which HDF5 verifies as it reads."""
     row_bytes = math.prod(shape[1:]) * dtype.itemsize
     if not row_bytes:
         return group.create_dataset(name, shape, dtype)
-    block = (min(shape[0], max(1, BLOCK_BYTES // row_bytes)), *shape[1:])
-    return group.create_dataset(name, shape, dtype, chunks=block, fletcher32=True)
+    chunk = (min(shape[0], max(1, CHUNK_BYTES // row_bytes)), *shape[1:])
+    return group.create_dataset(name, shape, dtype, chunks=chunk, fletcher32=True)
 
 
-def in_one_piece(group: h5py.Group, name: str, shape: tuple[int, ...], dtype: np.dtype) -> h5py.Dataset:
-    """A dataset whose bytes have their place in the file at once, so that they can be written without HDF5."""
+def contiguous(group: h5py.Group, name: str, shape: tuple[int, ...], dtype: np.dtype) -> h5py.Dataset:
+    """A dataset that is allocated at once and not filled, so that rows can be written at their offsets."""
     properties = h5py.h5p.create(h5py.h5p.DATASET_CREATE)
     properties.set_alloc_time(h5py.h5d.ALLOC_TIME_EARLY)
     return group.create_dataset(name, shape, dtype, dcpl=properties, fill_time="never")
 
 
-def create(group: h5py.Group, tree: Any, rows: int, make: MakeDataset = in_checked_blocks) -> Any:
+def create(group: h5py.Group, tree: Any, rows: int, make: MakeDataset = chunked) -> Any:
     """Datasets for `rows` items shaped like `tree`, in the same structure."""
     if isinstance(tree, dict):
         return {key: _create_node(group, _escape(key), value, rows, make) for key, value in tree.items()}

@@ -14,7 +14,7 @@ SHARD_PATTERN = "episodes-*.h5"
 
 @dataclass(frozen=True)
 class Manifest:
-    """Written before the first episode, and never changed.
+    """Written before the first episode. Only its paths ever change, if it is resumed from another place.
 
     Attributes:
         config: With every default filled in.
@@ -47,7 +47,7 @@ class Manifest:
     def read(cls, folder: Path) -> Self:
         path = folder / MANIFEST
         if folder.is_file():
-            raise NotADirectoryError(f"{folder} is a file: give the run's folder")
+            raise NotADirectoryError(f"{folder} is a file: give the data set's folder")
         if not path.is_file():
             raise FileNotFoundError(f"{folder} is not a folder of simulated episodes: it has no {MANIFEST}")
         try:

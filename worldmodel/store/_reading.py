@@ -12,8 +12,8 @@ from typing import Any, overload
 import numpy as np
 
 from .._runtime import checks, hdf5
-from ._layout import Layout, Mismatch, map_arrays, opened
 from ._manifest import Manifest, shard_path
+from ._shard import ChecksumError, Layout, map_arrays, open_shard
 
 BATCHES_AHEAD = 2
 
@@ -111,11 +111,11 @@ class Episodes(Sequence[dict[str, Any]]):
             # Shards of one size are laid out alike, and the checksums would show it if one were not.
             size = os.fstat(raw.fileno()).st_size
             if size in self._layouts:
-                with suppress(Mismatch):
+                with suppress(ChecksumError):
                     return self._layouts[size].read(raw.fileno(), row, episode, self._keys)
 
-            with opened(path, self._manifest.episodes_in(shard)) as file:
-                if file.attrs["format_version"] == 1:  # in blocks that HDF5 checks by itself
+            with open_shard(path, self._manifest.episodes_in(shard)) as file:
+                if file.attrs["format_version"] == 1:  # chunked, with HDF5's own checksums
                     record = hdf5.read(file, lambda dataset: dataset[row])
                     return {key: record[key] for key in self._wanted(record)}
                 layout = Layout.of(file)

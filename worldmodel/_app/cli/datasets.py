@@ -24,7 +24,7 @@ def simulate(
     workers: int | None = None,
     no_verify: bool = False,
 ) -> None:
-    """Simulate episodes from a config into a folder. The same command again finishes or mends a broken run.
+    """Simulate episodes from a config into a folder. The same command again resumes it, and repairs damage.
 
     Args:
         config: A YAML file, or the name of a bundled config such as tabletop.
@@ -32,7 +32,7 @@ def simulate(
         out: The folder to write.
         seed: Each episode's key follows from this and its number.
         overrides: KEY=VALUE, such as camera.width=128. It can be given many times.
-        overwrite: Replace the run that the folder holds.
+        overwrite: Replace the data set that the folder holds.
         shard: I/N, for job I of an array of N that share the folder. I counts from 0.
         shard_size: Episodes in each file. By default 1,024, or fewer if that would pass 1 GiB.
         scheduler: The address of a Dask scheduler, whose workers share this file system.
@@ -92,20 +92,23 @@ def export(
 
 
 def show(folder: Path, /, *, out: Path | None = None) -> None:
-    """Say what a run holds, and draw an animation and a contact sheet of its first episodes.
+    """Say what a data set holds, and draw an animation and a contact sheet of its first episodes.
 
     Args:
         folder: What `worldmodel simulate` or `worldmodel run` wrote. For an experiment, it gives the metrics.
         out: Where to put the pictures. By default they go in the folder itself.
     """
     from ... import store
+    from ...store._manifest import MANIFEST
     from ..report.pictures import draw_pictures
-    from ..result import METRICS
+    from ..result import CONFIG, METRICS
     from .runs import show_run
 
     if (folder / METRICS).is_file():
         show_run(folder)
         return
+    if not (folder / MANIFEST).exists() and any((folder / name).exists() for name in (CONFIG, "run-000")):
+        raise ValueError(f"{folder} has no {METRICS}: if its run was interrupted, run the same command again")
     episodes = store.open(folder)
     manifest, first = episodes.manifest, episodes[0]
     print(
@@ -125,7 +128,7 @@ def _describe(value: Any) -> str:
 
 @contextmanager
 def _progress(doing: str) -> Iterator[Callable[[int, int], None]]:
-    """A bar on a terminal. What it yields takes a step forward, and the total."""
+    """A bar on a terminal. Yields a function of the count just done and the total."""
     from rich.console import Console
     from rich.progress import MofNCompleteColumn, Progress
 

@@ -38,7 +38,7 @@ def check_renderer(name: str) -> int:
     from worldmodel_renderers import check
 
     from ..._render.choice import AUTO, choose
-    from ..config.functions import import_named
+    from ..config.loading import import_named
 
     name = choose() if name == AUTO else name
     findings = check(import_named(name, Path.cwd()) if ":" in name else name)

@@ -14,8 +14,7 @@ import jax
 
 from ..._runtime import checks
 from ...inference import NUTS, SMC, SVI, Amortized
-from .functions import parameters_of
-from .loading import SUPPLIED, LoadedConfig, build, resolve_paths
+from .loading import SUPPLIED, LoadedConfig, build, digests, parameters_of, resolve_paths
 from .schema import ExperimentConfig
 from .sources import Source
 
@@ -28,7 +27,7 @@ Point = dict[str, Any]  # one run of a sweep: a value for each dotted key
 def sweep_points(name: str, overrides: Sequence[str]) -> list[Point]:
     """Every combination of the sweep's values. A config without a sweep has none."""
     source = Source(name, overrides)
-    with source.blame("sweep"):
+    with source.errors_at("sweep"):
         axes = dict(_flat(source.data.get("sweep") or {}))
         if (runs := math.prod(map(len, axes.values()))) > MAX_RUNS:
             raise ValueError(f"a sweep may have {MAX_RUNS:,} runs at most, but this has {runs:,}")
@@ -55,13 +54,17 @@ def load_experiment(
     function, resolved = loaded.function, {k: v for k, v in loaded.resolved.items() if k != "sweep"}
     wanted = inspect.signature(function).parameters
     given: dict[str, Any] = {"key": jax.random.key(config.seed)} if "key" in wanted else {}
-    for section, make in (("method", _method), ("data", partial(_data, function.func))):
-        if section in wanted:
-            given[section], resolved[section] = make(source)
-        elif resolved.pop(section):
-            with source.blame(section):
+    files = loaded.files
+    if "method" in wanted:
+        given["method"], resolved["method"] = _method(source)
+    if "data" in wanted:
+        given["data"], resolved["data"], paths = _data(function.func, source)
+        files = files | digests(paths)
+    for section in ("method", "data"):
+        if section not in wanted and resolved.pop(section):
+            with source.errors_at(section):
                 raise ValueError(f"{config.experiment} has no argument {section!r}, so this would be ignored")
-    return dataclasses.replace(loaded, resolved=resolved, function=partial(function, **given))
+    return dataclasses.replace(loaded, resolved=resolved, files=files, function=partial(function, **given))
 
 
 def _flat(sweep: Any, prefix: str = "") -> Iterator[tuple[str, list[Any]]]:
@@ -78,27 +81,28 @@ def _flat(sweep: Any, prefix: str = "") -> Iterator[tuple[str, list[Any]]]:
 
 def _method(source: Source) -> tuple[Any, dict[str, Any]]:
     name = (source.data.get("method") or {}).pop("name", "SMC")
-    with source.blame("method", "name"):
+    with source.errors_at("method", "name"):
         if not isinstance(name, str) or name not in METHODS:
             raise ValueError(f"unknown method {name!r}. {checks.choices(name, METHODS)}")
     options = source.validate(
         parameters_of(METHODS[name], ("proposal", "step_proposal", "kernels")), ("method",)
     )
-    with source.blame("method"):
+    with source.errors_at("method"):
         return METHODS[name](**dict(options)), {"name": name} | options.model_dump(mode="json")
 
 
-def _data(function: Callable[..., Any], source: Source) -> tuple[Any, dict[str, Any]]:
-    """An instance of the dataclass that the `data` argument is annotated with."""
+def _data(function: Callable[..., Any], source: Source) -> tuple[Any, dict[str, Any], list[Path]]:
+    """An instance of the dataclass that the `data` argument is annotated with, its values, and its paths."""
     kind = typing.get_type_hints(function).get("data")
     if not (isinstance(kind, type) and dataclasses.is_dataclass(kind)):
-        with source.blame("experiment"):
+        with source.errors_at("experiment"):
             raise ValueError(
                 "annotate the argument `data` with a dataclass, whose fields are the keys of data"
             )
     values = source.validate(parameters_of(kind, ()), ("data",))
-    for path in list(resolve_paths(values, ("data",), source)):
+    paths = list(resolve_paths(values, ("data",), source))
+    for path in paths:
         if not path.exists():
-            with source.blame("data", next((key for key, value in values if value == path), "")):
+            with source.errors_at("data", next((key for key, value in values if value == path), "")):
                 raise FileNotFoundError(f"there is no file or folder {path}")
-    return kind(**dict(values)), values.model_dump(mode="json", fallback=repr)
+    return kind(**dict(values)), values.model_dump(mode="json", fallback=repr), paths

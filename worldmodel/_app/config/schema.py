@@ -164,7 +164,7 @@ class Config(Stage):
 
 
 class ExperimentConfig(Stage):
-    """A config for `worldmodel run`. The method's class and the function check the open mappings."""
+    """A config for `worldmodel run`. The method's class and the function check the keys of `method` and `data`."""
 
     format_version: Literal[1] = 1
     experiment: str

@@ -8,8 +8,9 @@ from typing import Any, TypeVar
 from pydantic import BaseModel, ValidationError
 
 from ..._runtime import checks
+from ..._runtime.files import read_text
+from ..._runtime.yaml_text import MAX_BYTES, KeyPath, YamlError, load
 from .schema import Stage
-from .yaml_text import MAX_BYTES, Place, YamlError, parse
 
 Model = TypeVar("Model", bound=BaseModel)
 
@@ -18,30 +19,29 @@ class Source:
     """The plain data of a config file, with `KEY=VALUE` overrides applied."""
 
     def __init__(self, name: str, overrides: Sequence[str], cwd: Path | None = None) -> None:
-        """`cwd` is where the command was given, if that was not in this process."""
+        """`cwd` is the command's working folder, if that is not this process's."""
         self._cwd = cwd or Path.cwd()
         self.file = _find(name, self._cwd)
         try:
-            with self.file.open("rb") as file:
-                self.data, self._lines = parse(file.read(MAX_BYTES + 1))
+            self.data, self._lines = load(read_text(self.file, MAX_BYTES))
         except YamlError as error:
             raise ValueError(f"{self.file}, line {error.line}: {error}") from None
         if not isinstance(self.data, dict):
             raise ValueError(f"{self.file} must hold keys and values, such as `episode: my_file.py:episode`")
-        self._overridden: list[Place] = []
+        self._overridden: list[KeyPath] = []
         for override in overrides:
             self._apply(override)
 
-    def folder(self, place: Place) -> Path:
-        """What a relative path at this place starts from."""
+    def folder(self, place: KeyPath) -> Path:
+        """The folder that a relative path at this key is resolved against."""
         return self._cwd if self.is_overridden(place) else self.file.resolve().parent
 
-    def path(self, place: Place, written: Path) -> Path:
+    def path(self, place: KeyPath, written: Path) -> Path:
         path = (self.folder(place) / written.expanduser()).resolve()
         from_windows = (self.folder(place) / str(written).replace("\\", "/")).resolve()
         return from_windows if from_windows.exists() and not path.exists() else path
 
-    def validate(self, model: type[Model], place: Place = ()) -> Model:
+    def validate(self, model: type[Model], place: KeyPath = ()) -> Model:
         """The data at `place` as a `model`."""
         data = self.data
         for key in place:
@@ -54,8 +54,8 @@ class Source:
             raise ValueError(f"{self._name((*place, *inner))}: {problem}") from None
 
     @contextmanager
-    def blame(self, *place: str) -> Iterator[None]:
-        """Name this place in any complaint about what is built from it."""
+    def errors_at(self, *place: str) -> Iterator[None]:
+        """Prefix any error that the block raises with this key, and where it was written."""
         try:
             yield
         except (ValueError, OSError, ImportError) as error:
@@ -67,13 +67,13 @@ class Source:
         if not equals or not all(place):
             raise ValueError(f"--set takes KEY=VALUE, such as camera.width=128, not {override!r}")
         try:
-            value, _ = parse(text.encode())
+            value, _ = load(text)
         except YamlError as error:
             raise ValueError(f"--set {key}: {error}") from None
         self.put(place, value, "--set")
 
     def put(self, place: tuple[str, ...], value: Any, origin: str, *, from_file: bool = False) -> None:
-        """Change one value. `origin` says who asks, for any complaint."""
+        """Change one value. `origin`, such as `--set`, starts the message of any error."""
         key, bodies = ".".join(place), self.data.get("bodies")
         adds_body = place[2:] == ("shape",) or (len(place) == 2 and value is not None)
         if (
@@ -101,10 +101,10 @@ class Source:
         if not from_file:
             self._overridden.append(place)
 
-    def is_overridden(self, place: Place) -> bool:
+    def is_overridden(self, place: KeyPath) -> bool:
         return any(place[: len(key)] == key for key in self._overridden)
 
-    def _name(self, place: Place) -> str:
+    def _name(self, place: KeyPath) -> str:
         key = ".".join(map(str, place))
         known = next(place[:size] for size in range(len(place), -1, -1) if place[:size] in self._lines)
         touched = any(override[: len(place)] == place for override in self._overridden)
@@ -128,9 +128,9 @@ def _find(name: str, cwd: Path) -> Path:
     return bundled[name]
 
 
-def _explain(error: dict[str, Any], data: Any) -> tuple[Place, str]:
-    """The place and the words for one of pydantic's errors."""
-    place: Place = ()
+def _explain(error: dict[str, Any], data: Any) -> tuple[KeyPath, str]:
+    """The key and a readable message for one of pydantic's errors."""
+    place: KeyPath = ()
     for key in error["loc"]:  # it also holds pydantic's labels for the branches of a union
         if (isinstance(data, dict) and key in data) or (isinstance(data, list) and key in range(len(data))):
             place, data = (*place, key), data[key]

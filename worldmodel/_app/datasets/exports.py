@@ -1,8 +1,6 @@
 """Write a data set in a format that other tools read."""
 
 import json
-import shutil
-import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -12,7 +10,8 @@ import numpy as np
 from ... import store
 from ..._geometry.scene_dict import AXES
 from ..._runtime import checks
-from ...store._layout import map_arrays
+from ..._runtime.files import AtomicFile, atomic_folder
+from ...store._shard import map_arrays
 
 JSON_LINES_VERSION = 1
 
@@ -35,19 +34,16 @@ def export(
             yield number, source[number]
             progress(1, count)
 
-    out.resolve().parent.mkdir(parents=True, exist_ok=True)
-    scratch = Path(tempfile.mkdtemp(".partial", f"{out.name}.", out.resolve().parent))
-    try:
-        if kind == "bop":
-            from .bop import write_bop
+    out = out.resolve()
+    out.parent.mkdir(parents=True, exist_ok=True)
+    if kind == "bop":
+        from .bop import write_bop
 
-            scenes = write_bop(whole.manifest, records(whole), scratch / kind)
-        else:
-            dt = whole.manifest["config"]["world"]["dt"]
-            scenes = _write_json_lines(records(store.open(folder, ("scene", "diverged"))), dt, scratch / kind)
-        (scratch / kind).replace(out.resolve())
-    finally:
-        shutil.rmtree(scratch)
+        with atomic_folder(out) as partial:
+            scenes = write_bop(whole.manifest, records(whole), partial)
+    else:
+        dt = whole.manifest["config"]["world"]["dt"]
+        scenes = _write_json_lines(records(store.open(folder, ("scene", "diverged"))), dt, out)
     return count, scenes
 
 
@@ -67,7 +63,9 @@ def moments(bodies: dict[str, dict[str, np.ndarray]]) -> Iterator[dict[str, dict
 
 def _write_json_lines(records: Records, dt: float, path: Path) -> int:
     lines = 0
-    with path.open("w", encoding="utf-8", newline="\n") as file:
+    with AtomicFile(path, wait=True) as file:
+        if path.exists():
+            raise FileExistsError(f"another process has just written {path}: choose another --out")
         for episode, record in records:
             for step, scene in enumerate(moments(record["scene"])):
                 line = {
@@ -78,8 +76,9 @@ def _write_json_lines(records: Records, dt: float, path: Path) -> int:
                     "diverged": bool(record["diverged"]),
                     "scene": map_arrays(_plain, scene),
                 }
-                file.write(json.dumps(line, allow_nan=False, separators=(",", ":")) + "\n")
+                file.write(json.dumps(line, allow_nan=False, separators=(",", ":")).encode() + b"\n")
                 lines += 1
+        file.commit()
     return lines
 
 

@@ -1,23 +1,24 @@
-"""Bring a folder to hold the data set that was asked for, with this process or with Dask's workers."""
+"""Simulate a data set into a folder, or resume one. A crash loses no finished shard, and writers can share a folder."""
 
+import json
 import math
 import re
 import shutil
 import warnings
 from collections.abc import Callable, Sequence
-from contextlib import closing
+from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from ..._runtime import checks
-from ...store import _writing
-from ...store._manifest import FORMAT_VERSION, MANIFEST, Manifest, shard_path
+from ..._runtime.files import PARTIAL, AtomicFile, explain_full_disk
+from ...store._manifest import FORMAT_VERSION, MANIFEST, SHARD_PATTERN, Manifest, shard_path
+from ...store._shard import find_damage
 from ..cluster import task_runner
 from ..config import load_config
-from .crew import Crew, Recipe
-from .shards import MAX_EPISODES, Simulator, Written, explained_if_full
+from .workers import MAX_EPISODES, ConfigReference, Simulator, WorkerPool, Written, manifest_difference
 
 SHARD_SIZE = 1024  # episodes, unless they would take more than SHARD_BYTES
 SHARD_BYTES = 2**30
@@ -58,7 +59,7 @@ def simulate_to_folder(
 ) -> Outcome:
     """Write the shards that `folder` lacks, and write damaged ones again. `worldmodel simulate` has the details.
 
-    `progress` is told of each step forward in episodes, and how many there are to simulate.
+    `progress` is called with the number of episodes just written, and the number to simulate in all.
     """
     index, jobs = _check_numbers(episodes, seed, job, shard_size)
     if overwrite and jobs > 1:
@@ -68,70 +69,122 @@ def simulate_to_folder(
     request: dict[str, Any] = asked | {"format_version": FORMAT_VERSION}
     if shard_size is not None:
         request["shard_size"] = shard_size
-    _writing.check_folder(folder, request, overwrite=overwrite)
+    stored = _stored_manifest(folder, request, overwrite=overwrite)
 
-    recipe = Recipe(config, tuple(overrides), loaded.resolved, loaded.files)
-    with task_runner(scheduler, workers) as run:
-        here = scheduler is None and workers is None
-        with closing(Crew(run, recipe, loaded if here else None)) as crew:
-            if overwrite or not (folder / MANIFEST).exists():
-                planned = _plan(crew, request)
-                with explained_if_full(folder):
-                    _writing.start(folder, planned, overwrite=overwrite)
-                _writing.check_folder(
-                    folder, request, overwrite=False
-                )  # another writer may have been quicker
-            manifest = Manifest.read(folder)
-            mine = range(index, manifest.shards, jobs)
-            written = _complete(crew, folder, manifest, mine, verify, progress)
+    reference = ConfigReference(config, tuple(overrides), loaded.resolved, loaded.files)
+    local = loaded if scheduler is None and workers is None else None
+    with task_runner(scheduler, workers) as run, closing(WorkerPool(run, reference, local)) as pool:
+        manifest = stored or _plan(pool, request)
+        if stored is None or stored.files != loaded.files:
+            with explain_full_disk(folder, "Finished shards are kept"):
+                manifest = _write_manifest(folder, manifest, request, overwrite=overwrite)
+        assigned = range(index, manifest.shards, jobs)
+        written = _complete(pool, folder, manifest, assigned, verify, progress)
     if written.busy:
         raise FileExistsError(
             f"another process is writing {shard_path(folder, min(written.busy))}. This one has written "
             f"{written.simulated:,} other episodes. If that one fails, run the same command again."
         )
     missing = sum(not shard_path(folder, shard).exists() for shard in range(manifest.shards))
-    share = sum(len(manifest.episodes_in(shard)) for shard in mine)
+    share = sum(len(manifest.episodes_in(shard)) for shard in assigned)
     return Outcome(share, written.simulated, written.diverged, manifest.shards, missing)
 
 
-def _plan(crew: Crew, request: dict[str, Any]) -> Manifest:
-    episode_bytes, versions = crew.ask(Simulator.survey)
+def _stored_manifest(folder: Path, request: dict[str, Any], *, overwrite: bool) -> Manifest | None:
+    """The manifest to resume from, if there is one. A folder that holds anything else is refused."""
+    if folder.is_file():
+        raise FileExistsError(f"{folder} is a file, but --out names a folder")
+    # Listed first, since another job may write the manifest and a shard at any moment.
+    is_empty = all(path.name.endswith(PARTIAL) for path in folder.glob("*"))
+    if not (folder / MANIFEST).exists():
+        if not is_empty:
+            raise FileExistsError(
+                f"{folder} holds other files and is not a data set: choose a new or empty folder"
+            )
+        return None
+    stored = Manifest.read(folder)
+    if not overwrite and (change := manifest_difference(stored, request)):
+        raise FileExistsError(
+            f"{folder} holds a different data set ({change}): choose another folder, or give --overwrite"
+        )
+    return None if overwrite else stored
+
+
+def _write_manifest(folder: Path, planned: Manifest, request: dict[str, Any], *, overwrite: bool) -> Manifest:
+    """If the folder has one, perhaps from a quicker job, only its paths change, for `show` and `export` to use."""
+    folder.mkdir(parents=True, exist_ok=True)
+    with AtomicFile(folder / MANIFEST, wait=True) as new:
+        if not new.exclusive:
+            raise OSError(f"{folder} is on a file system that has no locks (flock)")
+        stored = _stored_manifest(folder, request, overwrite=overwrite)
+        manifest = replace(stored or planned, config=request["config"], files=request["files"])
+        if manifest != stored:
+            if overwrite:
+                _remove_shards(folder)
+            new.write(json.dumps(manifest.to_json(), indent=2).encode() + b"\n")
+            new.commit()
+    return manifest
+
+
+def _remove_shards(folder: Path) -> None:
+    with ExitStack() as locks:
+        for shard in (path.with_suffix("") for path in folder.glob(SHARD_PATTERN + PARTIAL)):
+            try:
+                locks.enter_context(AtomicFile(shard))
+            except BlockingIOError:
+                raise FileExistsError(
+                    f"another process is writing {shard}: stop it before you overwrite"
+                ) from None
+        for shard in folder.glob(SHARD_PATTERN):
+            shard.unlink()
+
+
+def _remove_leftovers(folder: Path) -> None:
+    """Remove the partial copies of files that are finished. Those of the others are taken over by their writers."""
+    for path in [*folder.glob(SHARD_PATTERN + PARTIAL), *folder.glob(MANIFEST + PARTIAL)]:
+        if path.with_suffix("").exists():
+            with suppress(BlockingIOError):
+                AtomicFile(path.with_suffix("")).close()
+
+
+def _plan(pool: WorkerPool, request: dict[str, Any]) -> Manifest:
+    episode_bytes, versions = pool.call(Simulator.describe)
     fits = 2 ** int(math.log2(max(1, SHARD_BYTES / episode_bytes)))
     shard_size = request.get("shard_size", min(SHARD_SIZE, fits))
     _check_shard_count(request["episodes"], shard_size)
     most = min(shard_size, 2 ** math.ceil(math.log2(request["episodes"])))
-    chunk_size = crew.ask(partial(Simulator.chunk_size, most=most))
+    chunk_size = pool.call(partial(Simulator.chunk_size, most=most))
     return Manifest(**request | {"shard_size": shard_size}, chunk_size=chunk_size, versions=versions)
 
 
 def _complete(
-    crew: Crew,
+    pool: WorkerPool,
     folder: Path,
     manifest: Manifest,
-    mine: range,
+    assigned: range,
     verify: bool,
     progress: Callable[[int, int], None],
 ) -> Written:
-    _writing.remove_leftovers(folder)
-    finished = {shard for shard in mine if shard_path(folder, shard).exists()}
+    _remove_leftovers(folder)
+    finished = {shard for shard in assigned if shard_path(folder, shard).exists()}
     damaged = set()
-    for shard, damage in crew.run(partial(_writing.find_damage, folder, manifest, thorough=verify), finished):
+    for shard, damage in pool.run(partial(find_damage, folder, manifest, thorough=verify), finished):
         if damage:
             warnings.warn(f"{damage}, so it is written again", stacklevel=2)
             damaged.add(shard)
-    shards = [shard for shard in mine if shard not in finished or shard in damaged]
+    shards = [shard for shard in assigned if shard not in finished or shard in damaged]
     if not shards:
         return Written()
 
     total = sum(len(manifest.episodes_in(shard)) for shard in shards)
-    episode_bytes, versions = crew.ask(Simulator.survey)
+    episode_bytes, versions = pool.call(Simulator.describe)
     _warn_of_changes(folder, manifest.versions, versions)
-    _warn_if_tight(folder, total * episode_bytes)
+    _warn_if_no_room(folder, total * episode_bytes)
     write = partial(
-        crew.write, folder, manifest, damaged=damaged, progress=lambda count: progress(count, total)
+        pool.write, folder, manifest, damaged=damaged, progress=lambda count: progress(count, total)
     )
     first = write(shards)
-    # The writers of those that were busy have had time to finish, or to die.
+    # Try the locked shards again: by now their writers may have finished or died.
     return replace(first, busy=[]) + write(first.busy) if first.busy else first
 
 
@@ -166,7 +219,7 @@ def _warn_of_changes(folder: Path, then: dict[str, str], now: dict[str, str]) ->
         warnings.warn(f"new shards of {folder} may round differently: {changes}", stacklevel=2)
 
 
-def _warn_if_tight(folder: Path, needed: int) -> None:
+def _warn_if_no_room(folder: Path, needed: int) -> None:
     """It is no error, since a file system may compress, and room can be made while the run goes on."""
     if needed > (free := shutil.disk_usage(folder).free):
         warnings.warn(

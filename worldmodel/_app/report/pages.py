@@ -3,6 +3,7 @@
 import json
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from functools import cache
 from importlib.metadata import version
 from typing import Any
 
@@ -13,10 +14,10 @@ from ...inference import Posterior
 from ..result import Result
 from . import plots
 
-MAX_CONCERNS = 10
+MAX_WARNINGS = 10
 
 
-def run_page(title: str, result: Result, concerns: Sequence[str], config: str, dt: float) -> str:
+def run_page(title: str, result: Result, warnings: Sequence[str], config: str, dt: float) -> str:
     posterior, pictures = result.posterior, []
     if result.frames is not None:
         pictures.append(("Observed against inferred", plots.embed(plots.comparison(*result.frames))))
@@ -32,8 +33,8 @@ def run_page(title: str, result: Result, concerns: Sequence[str], config: str, d
         title=title,
         result=result,
         pictures=pictures,
-        diagnostics=[] if posterior is None else in_words(posterior),
-        concerns=list(dict.fromkeys([*own, *concerns]))[:MAX_CONCERNS],
+        diagnostics=[] if posterior is None else _diagnostics(posterior),
+        warnings=list(dict.fromkeys([*own, *warnings]))[:MAX_WARNINGS],
         config=config,
     )
 
@@ -42,7 +43,7 @@ def sweep_page(title: str, rows: Sequence[Mapping[str, Any]], swept: Sequence[st
     return _fill("sweep.html", title=title, rows=rows, swept=swept, over_seeds=_over_seeds(rows, swept))
 
 
-def in_words(posterior: Posterior) -> list[str]:
+def _diagnostics(posterior: Posterior) -> list[str]:
     """A sentence for each diagnostic that the posterior has."""
     found = {name: value for name, value in posterior.diagnostics.items() if value is not None}
     sentences = [
@@ -91,9 +92,15 @@ def _over_seeds(rows: Sequence[Mapping[str, Any]], swept: Sequence[str]) -> list
 
 
 def _fill(template: str, **values: Any) -> str:
+    return _environment().get_template(template).render(**values)
+
+
+@cache  # a sweep fills the same templates for every run
+def _environment() -> Environment:
     environment = Environment(
         loader=PackageLoader(__package__), autoescape=True, undefined=StrictUndefined, trim_blocks=True
     )
     environment.filters.update(shown=shown, columns=columns)
-    versions = ", ".join(f"{name} {version(name)}" for name in ("worldmodel", "jax", "numpyro"))
-    return environment.get_template(template).render(versions=versions, **values)
+    packages = ("worldmodel", "jax", "numpyro")
+    environment.globals["versions"] = ", ".join(f"{name} {version(name)}" for name in packages)
+    return environment

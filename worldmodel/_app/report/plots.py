@@ -1,4 +1,4 @@
-"""The pictures in a report, as addresses that hold their own data."""
+"""The pictures in a report, as data URLs."""
 
 import io
 import math
@@ -110,7 +110,7 @@ def embed_animation(video: ArrayLike, dt: float) -> str:
 
 
 def _widened(low: float, high: float, least: float) -> tuple[float, float]:
-    """So that the narrowest posterior still shows."""
+    """A range at least `least` wide, so that a narrow posterior is still visible."""
     margin = max(0.0, (least or 0.1) - (high - low)) / 2
     return low - margin, high + margin
 
@@ -127,7 +127,7 @@ def _images(name: str, given: ArrayLike, one_is_enough: bool = False) -> np.ndar
 
 
 def _painted(images: np.ndarray, like: np.ndarray | None = None) -> np.ndarray:
-    """As RGB bytes. Depth goes by rank from red to blue, so a far floor takes few colours. No reading is black."""
+    """As RGB bytes. Depth runs from red to blue by quantile, so a far floor takes few colours. Missing is black."""
     if images.ndim == 4:
         return images if images.dtype == np.uint8 else (255 * images.clip(0, 1)).astype(np.uint8)
     scale = images if like is None else like

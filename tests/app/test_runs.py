@@ -1,11 +1,11 @@
 """`worldmodel run`, on an experiment of a user's own whose answer is known."""
 
-import csv
 import json
 import os
 import shutil
 from pathlib import Path
 
+import h5py
 import pytest
 from playwright.sync_api import sync_playwright
 
@@ -23,8 +23,6 @@ from matplotlib.figure import Figure
 
 import worldmodel as wm
 
-RUNS = []
-
 
 @dataclass(frozen=True)
 class Data:
@@ -36,9 +34,6 @@ def model():
 
 
 def run(key, method, data: Data, offset: float = 0.0, label: str = "1e3"):
-    RUNS.append(offset)
-    if Path("fail").exists() and offset == 2:
-        raise ValueError("no luck")
     posterior = wm.infer(model, {"reading": float(data.reading.read_text()) + offset}, method, key=key)
     depth, figure = np.linspace(1, 2, 3 * 8 * 12).reshape(3, 8, 12), Figure()
     figure.add_subplot().plot([0, 1])
@@ -90,49 +85,16 @@ def test_a_run_holds_the_answer_and_its_config_repeats_it(run, capsys):
     }
     assert wm.Posterior.load("first/posterior.h5").draws["$x_$"].std() == pytest.approx(0.5**0.5, abs=0.05)
 
-    assert run("again", config="first/config.yaml") == run("other") == 0
+    assert run("again", config="first/config.yaml") == 0
     for name in ("metrics.json", "config.yaml", "report.html", "more.txt"):
         assert Path("again", name).read_bytes() == Path("first", name).read_bytes()
-    assert metrics("other")["mean"] != metrics("first")["mean"]
+
+    with h5py.File("first/posterior.h5"):  # as a user may have it, in a notebook
+        assert wm.Posterior.load("first/posterior.h5").draws["$x_$"].shape == (2048,)
 
     capsys.readouterr()
     assert main(["show", "first"]) == 0
     assert "report.html" in capsys.readouterr().out
-
-
-def test_an_interrupted_sweep_goes_on_and_gives_one_table(run, capsys):
-    settings = "sweep.parameters.offset=[0, 2]", "sweep.seed=[0, 1]", "parameters.label==1+1"
-    Path("fail").touch()
-    assert run("sweep", *settings) == 2
-    assert "in run-002 of the sweep, with parameters.offset=2, seed=0" in capsys.readouterr().err
-    assert run("sweep", *settings, "method.particles=64") == 2
-    assert "particles: 64" in capsys.readouterr().err
-    assert run("other", *settings, flags=["--seed=7"]) == 2
-    assert "seed is swept" in capsys.readouterr().err
-    Path("fail").unlink()
-    from own_experiment import RUNS
-
-    RUNS.clear()
-    assert run("sweep", *settings) == 0
-    assert RUNS == [2, 2]
-    rows = list(csv.DictReader(Path("sweep/comparison.csv").read_text().splitlines()))
-    assert [row["seed"] for row in rows] == ["0", "1", "0", "1"]
-    assert [float(row["mean"]) for row in rows] == pytest.approx([1, 1, 2, 2], abs=0.08)
-    assert rows[0]["'=1+1"] == "'=1+1"
-    assert Path("sweep/report.html").read_text().count("±") == 2
-
-
-def test_nothing_is_replaced_unasked_or_by_a_run_that_fails(run):
-    Path("mine").mkdir()
-    Path("mine/config.yaml").write_text("mine")
-    assert run("mine", flags=["--overwrite"]) == 2
-    assert run("out") == 0
-    before = metrics("out")
-    Path("fail").touch()
-    assert run("out", "parameters.offset=1") == run("out", "parameters.offset=2", flags=["--overwrite"]) == 2
-    assert metrics("out") == before
-    assert run("out", "parameters.offset=1", flags=["--overwrite"]) == 0
-    assert metrics("out")["mean"] == pytest.approx(1.5, abs=0.06)
 
 
 @pytest.mark.parametrize(

@@ -1,14 +1,11 @@
 import fcntl
-import json
-import pickle
 import shutil
-import zlib
 from pathlib import Path
 
-import h5py
 import jax
 import numpy as np
 import pytest
+import trimesh
 from PIL import Image
 
 import worldmodel as wm
@@ -65,12 +62,12 @@ def test_the_same_command_resumes_and_another_is_refused(run):
     assert sorted(contents()) == ["episodes-000000.h5", "manifest.json", "notes.txt"]
 
 
-def test_a_change_to_a_module_that_the_episode_imports_makes_another_run(run):
+def test_a_change_to_a_module_that_the_episode_imports_makes_another_data_set(run):
     Path("drift_settings.py").write_text("HEIGHT = 1")
     Path("drift.py").write_text("import drift_settings\n" + Path("drift.py").read_text())
     run(*SMALL)
     Path("drift_settings.py").write_text("HEIGHT = 2")
-    assert "drift_settings.py was" in run(*SMALL).err
+    assert "drift_settings.py has changed" in run(*SMALL).err
 
 
 def test_a_folder_of_other_files_is_left_alone(run):
@@ -90,22 +87,6 @@ def test_a_second_writer_of_a_shard_is_refused(run):
         assert "stop it before you overwrite" in run(*SMALL, "--overwrite").err
         assert contents() == finished
     assert "Wrote 8 episodes" in run(*SMALL).out
-
-
-def test_damage_and_newer_formats_are_named(run):
-    run(*SMALL)
-    stored = wm.store.open("out")
-    first, second, third = sorted(Path("out").glob("*.h5"))
-    first.write_bytes(first.read_bytes()[:-100])
-    second.write_bytes(second.read_bytes().replace(stored[9]["poses"].tobytes(), bytes(56)))
-    with h5py.File(third, "a") as file:
-        file["elsewhere"] = h5py.ExternalLink(first, "/")
-    for index, message in ((0, "000000.h5 is damaged"), (9, "000001.h5 is damaged"), (16, "link")):
-        with pytest.raises(ValueError, match=message):
-            stored[index]
-    Path("out/manifest.json").write_text(json.dumps(stored.manifest | {"format_version": 3}))
-    with pytest.raises(ValueError, match=r"format version 3.*upgrade"):
-        wm.store.open("out")
 
 
 def test_damaged_shards_are_written_again(run):
@@ -152,40 +133,29 @@ def test_bad_options_are_refused_before_any_work(run, options, message):
     assert (result.status, message in result.err, Path("out").exists()) == (2, True, False)
 
 
-def test_batches_serve_a_training_loop(run):
-    run(*SMALL)
-    whole = wm.stack(wm.store.open("out"))
-    poses = pickle.loads(pickle.dumps(wm.store.open("out", keys=["poses"])))  # as a data loader would
-    assert list(poses[0]) == ["poses"]
-    np.testing.assert_array_equal(poses.batch([19, 3, 3, -12])["poses"], whole["poses"][[19, 3, 3, 8]])
-    mask = np.arange(20) % 7 == 2
-    for given in (mask, mask.tolist(), jax.numpy.asarray(mask)):
-        np.testing.assert_array_equal(poses.batch(given)["poses"], whole["poses"][mask])
-    jax.tree.map(np.testing.assert_array_equal, next(wm.store.open("out").batches(20)), whole)
+def test_a_data_set_that_has_moved_with_its_files_resumes_there(run, tmp_path):
+    Path("here/textures").mkdir(parents=True)
+    trimesh.creation.box().export("here/crate.stl")
+    Path("here/moving-episode.py").write_text(
+        "from pathlib import Path"
+        + Path("drift.py").read_text().replace("spread=1.0", "spread=1.0, textures: Path = None")
+    )
+    Path("here/c.yaml").write_text(
+        "episode: moving-episode.py:episode\nbodies: {a: {shape: mesh, path: crate.stl}}\n"
+        "parameters: {textures: textures}"
+    )
+    run("simulate", "here/c.yaml", *SMALL[2:])
+    shards = {name: data for name, data in contents().items() if name.endswith(".h5")}
+    Path("out/episodes-000001.h5").unlink()
+    Path("here").rename("there")
+    command = "simulate", "there/c.yaml", *SMALL[2:]
+    assert "parameters.textures was" in run(*command, "--set=parameters.textures=.").err
+    assert "Wrote 8 episodes" in run(*command).out
+    assert shards.items() < contents().items()
+    assert wm.store.open("out").manifest["config"]["bodies"]["a"]["path"] == str(tmp_path / "there/crate.stl")
 
-    def order(seed):
-        batches = [batch["poses"] for batch in poses.batches(6, seed=seed)]
-        assert [len(batch) for batch in batches] == [6, 6, 6, 2]
-        return [whole["poses"].tolist().index(row) for row in np.concatenate(batches).tolist()]
-
-    assert order(1) == order(1) != order(2)
-    assert sorted(order(1)) == order(None) == list(range(20))
-    with pytest.raises(ValueError, match=r"no 'pose'\. Did you mean 'poses'"):
-        wm.store.open("out", keys=["pose"])[0]
-
-    with h5py.File("out/episodes-000001.h5") as file:  # a shard is plain HDF5, checked as the manual says
-        np.testing.assert_array_equal(file["poses"], whole["poses"][8:16])
-        assert zlib.crc32(whole["poses"][9], 9) in file["%checksums"][1]
-
-
-def test_format_version_1_can_still_be_read(tmp_path):
-    sizes = {"episodes": 3, "shard_size": 8, "chunk_size": 4, "seed": 0}
-    manifest = {"format_version": 1, **sizes, "config": {}, "files": {}, "versions": {}}
-    (tmp_path / "manifest.json").write_text(json.dumps(manifest))
-    with h5py.File(tmp_path / "episodes-000000.h5", "w") as file:
-        file.attrs.update(format_version=1, first_episode=0)
-        file.create_dataset("diverged", data=[False, True, False], fletcher32=True)
-    assert list(wm.store.open(tmp_path)) == [{"diverged": flag} for flag in (False, True, False)]
+    trimesh.creation.box((1, 1, 2)).export("there/crate.stl")
+    assert "there/crate.stl has changed" in run(*command).err
 
 
 def test_show_never_runs_the_configs_code(run, monkeypatch):

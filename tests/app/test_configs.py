@@ -55,19 +55,20 @@ def test_a_wrong_override_is_refused_by_name(run, override, message):
         ("camera:\n  height: 32\n  widht: 32\n", "line 7: camera.widht: unknown key. Did you mean 'width'?"),
         ("camera:\n\twidth: 32\n", "line 6: YAML does not allow a tab"),
         ("episode: again\n", "line 5: 'episode' is given twice, first on line 1"),
-        ("renderer: !!python/name:print\n", "line 5: a config holds plain values"),
+        ("renderer: !!python/name:print\n", "line 5: only plain values are allowed"),
         ("camera:\u00a0\n  width: 32\n", "no-break spaces"),
         ("world: [1\n", "line 6: while parsing a flow sequence"),
-        ("# caf\udce9 noir\n", "line 5: this is not UTF-8"),
-        ("world: &self {dt: *self}\n", "aliases written out"),
-        (BOMB, "aliases written out"),
+        ("# \a\n", "line 5: YAML does not allow the control character"),
+        ("---\nworld: {}\n", "line 6: a second document"),
+        ("world: &self {dt: *self}\n", "aliases expanded"),
+        (BOMB, "aliases expanded"),
         ("world: " + "[" * 5000, "at most 32 deep"),
         ("#" * 10**6, "at most 1,000,000 bytes"),
     ],
-    ids=range(11),
+    ids=range(12),
 )
 def test_a_wrong_file_is_refused_by_line(run, ending, message):
-    with Path("small.yaml").open("a", errors="surrogateescape") as file:
+    with Path("small.yaml").open("a") as file:
         file.write(ending)
     assert message in refusal(run, "small.yaml")
 
@@ -79,10 +80,10 @@ def test_other_mistakes_get_one_short_message(run):
     assert "drift.py, line 6" in refusal(run, "small.yaml", "--set", "parameters.spread=-1")
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
 def test_a_config_saved_on_windows_reads_the_same(run, encoding):
     expected = load_config("small.yaml")
-    Path("small.yaml").write_text(Path("small.yaml").read_text(), encoding, newline="\r\n")
+    Path("small.yaml").write_text("# café\n" + Path("small.yaml").read_text(), encoding, newline="\r\n")
     assert load_config("small.yaml").resolved == expected.resolved
     assert expected.world.names == ("<b>/ball", "no")
     assert expected.world.bodies[0].shape.radius == 0.1

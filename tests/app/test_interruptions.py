@@ -193,10 +193,10 @@ def test_a_scheduler_gives_the_same_shards_and_passes_on_mistakes(unbroken):
     }
     with distributed.LocalCluster(
         n_workers=1, threads_per_worker=2, processes=False, protocol="tcp", **private
-    ) as cluster:
-        assert main([*COMMAND, "--scheduler", cluster.scheduler_address]) == 0
+    ) as dask:
+        assert main([*COMMAND, "--scheduler", dask.scheduler_address]) == 0
         assert contents() == unbroken
-        with cluster.task_runner(cluster.scheduler_address, None) as run:
+        with cluster.task_runner(dask.scheduler_address, None) as run:
             assert dict(run(len, ["a", (len, "bc"), ()])) == {"a": 1, (len, "bc"): 2, (): 0}
             with pytest.raises(ValueError, match="invalid literal"):
                 list(run(int, ["1", "one"]))
