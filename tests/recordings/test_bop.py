@@ -54,6 +54,12 @@ def test_colour_annotations_and_symmetries(folder):
     pose = (0.01, 0.02, 0.7, 0.5**0.5, 0, 0, 0.5**0.5)
     np.testing.assert_allclose(dataset.images[0].annotations()[2], [pose, pose], atol=1e-9)
 
+    (folder / SCENE / "scene_gt.json").write_text(
+        json.dumps({"17": [quarter_turn | {"cam_t_m2c": [None, 2, 7]}]})
+    )
+    with pytest.raises(ValueError, match="image 17: cam_t_m2c must be made of finite numbers"):
+        dataset.images[0].annotations()
+
 
 @pytest.mark.parametrize(
     ("file", "content", "message"),

@@ -149,6 +149,7 @@ def test_distortion_is_reported_in_pixels(tmp_path):
         (ROS, 320, "images of width 640, but the frames' width is 320"),
         ("1 2 3\n4 5 6\n7 8 9", 640, r"is \[\[fx, skew, cx\]"),
         ("500 0 320\n0 500 240", 640, "9 numbers, not 6"),
+        ("n/a,0,320\n0,500,240\n0,0,1", 640, "line 1 is not a row of numbers"),
         ("fx: 500\nfy: 500\ncx: 320", 640, "cy is missing"),
         ("fx: 500\nfx: 400", 640, "'fx' is given twice"),
         ("fx: wide\nfy: 1\ncx: 1\ncy: 1", 640, "fx must be made of finite numbers, but is wide"),

@@ -5,10 +5,11 @@ text. No tag ever builds an object, and aliases are expanded up to a limit.
 """
 
 import io
+import re
 from collections.abc import Iterator
 from typing import Any
 
-from ruamel.yaml import YAML, MappingNode, Node, ScalarNode, SequenceNode, YAMLError
+from ruamel.yaml import YAML, MappingNode, Node, SafeRepresenter, ScalarNode, SequenceNode, YAMLError
 from ruamel.yaml.composer import MaxDepthExceededError
 from ruamel.yaml.reader import ReaderError
 
@@ -42,7 +43,7 @@ def load(text: str) -> tuple[Any, dict[KeyPath, int]]:
 
 def load_all(text: str, *, ignore_tags: bool = False) -> Iterator[tuple[Any, dict[KeyPath, int]]]:
     """As `load`, for each document in turn. A tag such as `!!opencv-matrix` is an error unless `ignore_tags`."""
-    yaml = YAML(typ="safe", pure=True)
+    yaml = _yaml()
     yaml.max_depth = MAX_DEPTH + 1
     yaml.composer.warn_double_anchors = False
     try:
@@ -55,11 +56,29 @@ def load_all(text: str, *, ignore_tags: bool = False) -> Iterator[tuple[Any, dic
 
 def dump(data: Any) -> str:
     """Text that `load` reads back as `data`, with keys in their order."""
-    yaml, text = YAML(typ="safe", pure=True), io.StringIO()
+    yaml, text = _yaml(), io.StringIO()
+    yaml.Representer = _QuotingRepresenter
     yaml.representer.sort_base_mapping_type_on_output = False
     yaml.width = MAX_BYTES
     yaml.dump(data, text)
     return text.getvalue()
+
+
+class _QuotingRepresenter(SafeRepresenter):
+    """Quotes all but simple words and paths. ruamel.yaml would write `[?a]` for `["?a"]`, and misread it."""
+
+    def represent_scalar(self, tag: Any, value: Any, style: Any = None, anchor: Any = None) -> ScalarNode:
+        is_odd = tag == _STANDARD + "str" and not re.fullmatch(r"[\w/][\w/.:-]*", value)
+        return super().represent_scalar(tag, value, '"' if is_odd else style, anchor)
+
+
+def _yaml() -> YAML:
+    yaml = YAML(typ="safe", pure=True)
+    for first in "+-.":  # YAML 1.2 makes .5e3 a number, which ruamel.yaml's own pattern misses
+        yaml.resolver.versioned_resolver[first].append(
+            (_STANDARD + "float", re.compile(r"[-+]?\.\d+[eE]\d+$"))
+        )
+    return yaml
 
 
 def _explained(error: Exception, text: str) -> YamlError:
@@ -110,7 +129,7 @@ class _Builder:
             line = key.start_mark.line + 1
             if not isinstance(key, ScalarNode):
                 raise YamlError(line, "a key must be a plain name")
-            if key.value == "<<":
+            if key.tag == _STANDARD + "merge":
                 for base in value.value if isinstance(value, SequenceNode) else [value]:
                     if not isinstance(base, MappingNode):
                         raise YamlError(line, "<< merges mappings only")

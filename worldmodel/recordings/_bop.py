@@ -17,7 +17,7 @@ from .._geometry.bodies import Body
 from .._geometry.camera import Camera
 from .._runtime import checks
 from .._runtime.files import read_text
-from ._calibration_files import unique_keys
+from ._calibration_files import finite_numbers, unique_keys
 from ._frames import read_frames
 from ._lens import Lens, camera_matrix, pinhole
 
@@ -71,8 +71,8 @@ class BopImage:
             if (entries := _by_id(_json(file)).get(self.image_id)) is None:
                 return None
             for entry in entries:
-                turn = Rotation.from_matrix(np.array(entry["cam_R_m2c"], float).reshape(3, 3))
-                position = MILLIMETRE * np.array(entry["cam_t_m2c"], float).reshape(3)
+                turn = Rotation.from_matrix(_numbers(entry, "cam_R_m2c", 9).reshape(3, 3))
+                position = MILLIMETRE * _numbers(entry, "cam_t_m2c", 3)
                 pose = np.append(position, turn.as_quat(scalar_first=True))
                 poses.setdefault(_id(entry["obj_id"]), []).append(pose)
         return {number: np.array(found) for number, found in poses.items()}
@@ -165,9 +165,11 @@ def _images(scene: Path, scene_id: int, targets: dict[int, dict[int, int]]) -> I
         with _reading(file, f"image {image_id}"):
             if image_id not in cameras:
                 raise ValueError("it is a target, but has no camera")
-            matrix = camera_matrix(np.array(cameras[image_id]["cam_K"], float))
+            matrix = camera_matrix(_numbers(cameras[image_id], "cam_K", 9))
             camera = pinhole(matrix, width, height)
-            scale = MILLIMETRE * checks.positive("depth_scale", cameras[image_id]["depth_scale"])
+            scale = MILLIMETRE * checks.positive(
+                "depth_scale", _numbers(cameras[image_id], "depth_scale", 1).item()
+            )
         yield BopImage(
             scene_id, image_id, camera, counts, depth, scale, Lens(matrix) if matrix[0, 1] else None
         )
@@ -204,6 +206,12 @@ def _by_id(mapping: Any) -> dict[int, Any]:
     if not isinstance(mapping, dict):
         raise ValueError("it must be a mapping whose keys are ids")
     return {_id(key): value for key, value in mapping.items()}
+
+
+def _numbers(entry: dict[str, Any], key: str, count: int) -> np.ndarray:
+    if (numbers := finite_numbers(entry[key], key)).size != count:
+        raise ValueError(f"{key} has {numbers.size} numbers, but needs {count}")
+    return numbers
 
 
 def _id(value: Any) -> int:

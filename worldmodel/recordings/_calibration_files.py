@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from typing import Any
 from xml.etree import ElementTree
 
+import numpy as np
+
 from .._runtime import checks, yaml_text
 
 Fields = dict[str, Any]  # by key, in lower case and without spaces or punctuation
@@ -23,7 +25,7 @@ def parse_fields(text: str, camera_name: str | None) -> Fields:
     elif ":" in uncommented:
         tree = _json_or_yaml(text)
     else:
-        tree = {"k": _bare_matrix(uncommented)}
+        tree = {"k": _bare_matrix(text)}
     if not isinstance(tree, dict):
         raise ValueError("this has no keys, such as camera_matrix or fx")
     return _camera_in(tree, camera_name)
@@ -50,17 +52,31 @@ def normalized_keys(mapping: dict[str, Any]) -> Fields:
     return {normalized(key): value for key, value in mapping.items()}
 
 
+def finite_numbers(value: Any, name: str) -> np.ndarray:
+    """A number, nested lists of them, or a matrix with its numbers under `data`, as a flat array."""
+    if isinstance(value, dict):
+        value = normalized_keys(value).get("data", list(value.values()))
+    try:
+        numbers = np.array(value, float).ravel()
+    except (TypeError, ValueError, OverflowError):
+        numbers = np.array([np.nan])
+    if not np.isfinite(numbers).all():
+        raise ValueError(f"{name} must be made of finite numbers, but is {str(value)[:200]}")
+    return numbers
+
+
 def _json_or_yaml(text: str) -> Any:
     try:
         return json.loads(text, object_pairs_hook=unique_keys)
     except (json.JSONDecodeError, RecursionError):
         pass
     # OpenCV starts YAML with `%YAML:1.0`, which is not valid, and may put comments in JSON, which is YAML otherwise.
-    text = re.sub(r"^%YAML.*|^ *//.*", "", text.expandtabs(2), flags=re.MULTILINE)
+    plain = re.sub(r"^%YAML.*|^ *//.*", "", text.expandtabs(2), flags=re.MULTILINE)
     try:  # `rostopic echo` prints a document for each message
-        return next((tree for tree, _ in yaml_text.load_all(text, ignore_tags=True) if tree), None)
+        return next((tree for tree, _ in yaml_text.load_all(plain, ignore_tags=True) if tree), None)
     except yaml_text.YamlError as error:
-        raise ValueError(f"line {error.line} cannot be read as JSON or YAML: {error}") from None
+        hint = " (YAML is indented with spaces, and the file has tabs)" if "\n\t" in text else ""
+        raise ValueError(f"line {error.line} cannot be read as JSON or YAML: {error}{hint}") from None
 
 
 def _xml(text: str) -> Any:
@@ -82,11 +98,17 @@ def _xml(text: str) -> Any:
 
 
 def _bare_matrix(text: str) -> list[str]:
-    rows = [line for line in text.splitlines() if re.match(r"[\s\[(\"]*[-+]?\.?\d", line)]
-    words = re.findall(r"[^\s;\[\]()\"|]+", " ".join(rows))
+    """The cells of the lines that start with a number. The others are taken for titles."""
+    lines = dict(enumerate(re.sub(r"#.*", "", text).split("\n"), start=1))
+    rows = {number: line for number, line in lines.items() if re.match(r"[\s\[(\",;]*[-+]?\.?\d", line)}
+    words = re.findall(r"[^\s;\[\]()\"|]+", " ".join(rows.values()))
     if len(words) == 9 and all(re.fullmatch(r"[-+\d]+(,[-+\deE]+)?", word) for word in words):
         return [word.replace(",", ".") for word in words]  # decimal commas
-    return [piece for word in words for piece in word.split(",") if piece]
+    cells = [piece for word in words for piece in word.split(",") if piece]
+    for number, line in lines.items() if len(cells) < 9 else ():
+        if number not in rows and re.search(r"\d", line):
+            raise ValueError(f"line {number} is not a row of numbers: {line[:60]!r}")
+    return cells
 
 
 def _camera_in(tree: dict[str, Any], name: str | None) -> Fields:

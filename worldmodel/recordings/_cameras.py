@@ -6,14 +6,21 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from .._geometry.camera import Camera
 from .._runtime.files import read_text
 from .._runtime.yaml_text import MAX_BYTES
-from ._calibration_files import MATRIX, Fields, first_key, normalized, normalized_keys, parse_fields
+from ._calibration_files import (
+    MATRIX,
+    Fields,
+    finite_numbers,
+    first_key,
+    normalized,
+    normalized_keys,
+    parse_fields,
+)
 from ._lens import BROWN_CONRADY, EQUIDISTANT, Lens, camera_matrix, pinhole
 
 MAX_SHIFT = 0.5  # pixels, by which a lens may differ from a pinhole without a warning
@@ -117,7 +124,7 @@ def _matrix(fields: Fields) -> np.ndarray:
     if (model := fields.get("cameramodel")) in ("omni", "ds", "eucm"):  # Kalibr's
         raise ValueError(f"the camera model is {model!r}, but only pinhole is read")
     if key := first_key(fields, MATRIX):
-        numbers = _numbers(fields[key], "the camera matrix")
+        numbers = finite_numbers(fields[key], "the camera matrix")
     else:
         numbers = np.array([_number(fields, names) for names in INTRINSICS])
     if numbers.size == 4 and key in (None, "intrinsics"):  # Kalibr's are such a list
@@ -130,7 +137,7 @@ def _matrix(fields: Fields) -> np.ndarray:
 def _projection(fields: Fields) -> np.ndarray | None:
     """The camera matrix of rectified frames, if the file has ROS's 3 × 4 projection matrix."""
     key = first_key(fields, PROJECTION)
-    if not key or (numbers := _numbers(fields[key], key)).size != 12 or not numbers.any():
+    if not key or (numbers := finite_numbers(fields[key], key)).size != 12 or not numbers.any():
         return None
     return _sensor_to_image(fields) @ camera_matrix(numbers.reshape(3, 4)[:, :3])
 
@@ -144,7 +151,7 @@ def _lens(fields: Fields) -> Lens:
         numbers = np.array([_number(named, [name]) if name in named else 0.0 for name in names])
         suits_both = named.keys() & BROWN_CONRADY == set(EQUIDISTANT)
     else:
-        numbers = _numbers(given, key) if key and given else np.zeros(0)
+        numbers = finite_numbers(given, key) if key and given else np.zeros(0)
         suits_both = len(numbers) == len(EQUIDISTANT)
     coefficients = tuple(np.trim_zeros(numbers, "b"))
 
@@ -185,7 +192,7 @@ def _model(fields: Fields) -> str | None:
 def _rectification(fields: Fields) -> np.ndarray:
     """Without a projection matrix beside it, an R is the camera's pose and not ROS's rectification."""
     key = first_key(fields, RECTIFICATION)
-    if not key or _projection(fields) is None or not (numbers := _numbers(fields[key], key)).any():
+    if not key or _projection(fields) is None or not (numbers := finite_numbers(fields[key], key)).any():
         return np.eye(3)
     if numbers.size != 9 or not np.allclose((turn := numbers.reshape(3, 3)) @ turn.T, np.eye(3), atol=0.01):
         raise ValueError(f"the rectification matrix must be a 3 × 3 rotation, not {numbers.tolist()}")
@@ -212,7 +219,7 @@ def _side(fields: Fields, side: str, given: int | None) -> int:
     if first_key(fields, SIZE[side]):
         stored = _number(fields, SIZE[side])
     elif isinstance(resolution := fields.get("resolution"), list) and len(resolution) == 2:  # Kalibr's
-        stored = _numbers(resolution, "resolution")[list(SIZE).index(side)]
+        stored = finite_numbers(resolution, "resolution")[list(SIZE).index(side)]
     elif given is None:
         raise ValueError("it does not say how large the image is: give width and height")
     else:
@@ -229,19 +236,6 @@ def _side(fields: Fields, side: str, given: int | None) -> int:
 def _number(fields: Fields, keys: Sequence[str]) -> float:
     if not (key := first_key(fields, keys)):
         raise ValueError(f"{keys[0]} is missing")
-    if (values := _numbers(fields[key], key)).size != 1:
+    if (values := finite_numbers(fields[key], key)).size != 1:
         raise ValueError(f"{key} must be one number, not {fields[key]!r:.80}")
     return values.item()
-
-
-def _numbers(value: Any, name: str) -> np.ndarray:
-    """A number, nested lists of them, or a matrix with its numbers under `data`, as a flat array."""
-    if isinstance(value, dict):
-        value = normalized_keys(value).get("data", list(value.values()))
-    try:
-        numbers = np.array(value, float).ravel()
-    except (TypeError, ValueError, OverflowError):
-        numbers = np.array([np.nan])
-    if not np.isfinite(numbers).all():
-        raise ValueError(f"{name} must be made of finite numbers, but is {str(value)[:200]}")
-    return numbers

@@ -9,7 +9,7 @@ import typing
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +26,8 @@ from .sources import Source
 
 # A function is given those of these that it has an argument for.
 SUPPLIED = ("world", "camera", "render")
+
+_is_users = cache(is_users)  # asked of thousands of modules, for each run of a sweep
 
 
 @dataclass(frozen=True)
@@ -154,7 +156,7 @@ def own_modules(function: Callable[..., Any]) -> list[Path]:
     files = [
         Path(file).resolve()
         for name, module in list(sys.modules.items())
-        if (file := getattr(module, "__dict__", {}).get("__file__")) and is_users(name, file)
+        if (file := getattr(module, "__dict__", {}).get("__file__")) and _is_users(name, file)
     ]
     return sorted(file for file in files if home and file.is_relative_to(Path(home).resolve().parent))
 
