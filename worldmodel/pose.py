@@ -36,7 +36,7 @@ def make(
 
 
 def apply(pose: ArrayLike, point: ArrayLike) -> Float[Array, "*batch 3"]:
-    """Carry a point from the pose's own frame to the frame that the pose is given in."""
+    """Transform a point from the pose's own frame to the frame that the pose is given in."""
     pose = _floats(pose, "pose", 7)
     turned = rotate(pose[..., 3:], point)
     return turned + jnp.broadcast_to(pose[..., :3], turned.shape)

@@ -5,7 +5,7 @@ Nothing here imports `worldmodel`, and a back end's own dependencies load only w
 
 from . import shapes
 from ._conformance import check
-from ._geometry import tessellate
 from ._protocol import Setup, View
+from .shapes._base import tessellate
 
 __all__ = ["Setup", "View", "check", "shapes", "tessellate"]

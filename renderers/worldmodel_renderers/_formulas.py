@@ -1,12 +1,13 @@
-"""Ray intersections, normals and shading, written once for `raster` and `jax`.
+"""The pinhole projection, ray intersections, normals and shading, written once for NumPy, JAX and numba.
 
-Each function is free of branches, and takes as `xp` a module with `where`, `sqrt`, `minimum`, `maximum` and
+Each function is free of branches, and may take as `xp` a module with `where`, `sqrt`, `minimum`, `maximum` and
 `floor`. With `jax.numpy` it handles a whole image; compiled by numba it handles one pixel in a vectorised loop.
 Vectors are tuples of three components. Constants are float32, because numba widens whatever meets a literal.
 """
 
+from collections.abc import Callable
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -22,6 +23,26 @@ TINY, HUGE = np.array([1e-12, 1e30], np.float32)
 
 SKY = tuple(np.array([0.80, 0.87, 0.95], np.float32))
 FLOOR_GREY, FLOOR_CONTRAST, FLOOR_TILE = np.array([0.72, 0.05, 0.25], np.float32)
+
+
+class Intrinsics(NamedTuple):
+    """Of a pinhole camera in OpenCV's convention. The two functions below take anything with these fields."""
+
+    fx: Value
+    fy: Value
+    cx: Value
+    cy: Value
+
+
+def project(camera: Any, point: Vector) -> tuple[Value, Value]:
+    """The pixel coordinates u, v of a point in the camera's frame: u = fx x / z + cx, and v = fy y / z + cy."""
+    inverse = ONE / point[2]
+    return point[0] * inverse * camera.fx + camera.cx, point[1] * inverse * camera.fy + camera.cy
+
+
+def unproject(camera: Any, u: Value, v: Value) -> Vector:
+    """The point with z = 1 that projects to u, v. It has float32's precision unless the intrinsics are np.float64."""
+    return (u - camera.cx) * (ONE / camera.fx), (v - camera.cy) * (ONE / camera.fy), ONE
 
 
 def half_extents(shape: Shape) -> tuple[float, float, float]:
@@ -133,7 +154,7 @@ def floor_depth(xp: ModuleType, height: Value, climb: Value, near: Value, far: V
 
 
 def box_normal(xp: ModuleType, point: Vector, size: Vector) -> Vector:
-    """The normal at a point of the surface. Like the others, it may point either way and have any length."""
+    """The normal at a point of the surface. These normals may have either sign and any length."""
     x, y, z = abs(point[0]) - size[0], abs(point[1]) - size[1], abs(point[2]) - size[2]
     on_x = xp.where((x >= y) & (x >= z), ONE, ZERO)
     on_y = xp.where(y >= z, ONE - on_x, ZERO)
@@ -148,6 +169,20 @@ def cylinder_normal(xp: ModuleType, point: Vector, size: Vector) -> Vector:
     radius = xp.sqrt(xp.maximum(point[0] * point[0] + point[1] * point[1], TINY * TINY))
     on_end = xp.where(abs(point[2]) - size[2] > radius - size[0], ONE, ZERO)
     return point[0] * (ONE - on_end), point[1] * (ONE - on_end), on_end
+
+
+class RayCaster(NamedTuple):
+    span: Callable[[ModuleType, Vector, Vector, Vector], Span]
+    normal: Callable[[ModuleType, Vector, Vector], Vector]
+
+
+RAY_CASTERS: dict[type, RayCaster] = {
+    Box: RayCaster(box_span, box_normal),
+    Sphere: RayCaster(sphere_span, capsule_normal),
+    Capsule: RayCaster(capsule_span, capsule_normal),
+    Cylinder: RayCaster(cylinder_span, cylinder_normal),
+}
+"""The shapes that are ray cast exactly. `Setup` turns any other into triangles."""
 
 
 def facing(xp: ModuleType, normal: Vector, ray: Vector) -> Vector:
@@ -165,7 +200,7 @@ def barycentric(xp: ModuleType, point: Vector, a: Vector, b: Vector, c: Vector) 
 
 
 def floor_grey(xp: ModuleType, point: Vector, blur: Value) -> Value:
-    """A chequer at a point of the world, averaged over `blur` metres so that it fades instead of flickering."""
+    """The floor's chequerboard at a point of the world, averaged over `blur` metres against aliasing."""
     return FLOOR_GREY + FLOOR_CONTRAST * stripe(xp, point[0], blur) * stripe(xp, point[1], blur)
 
 

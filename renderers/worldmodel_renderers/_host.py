@@ -1,4 +1,4 @@
-"""Gives every kind of host renderer the one form that crosses the boundary: a batch, written in place."""
+"""Adapts any host renderer to one interface: `render_batch`, which writes a batch of images in place."""
 
 import inspect
 from collections.abc import Mapping
@@ -57,7 +57,7 @@ def check_images(images: Any, setup: Setup, name: str) -> Images:
 class Batched:
     """A host renderer of any kind, made in this process."""
 
-    refuses_infinity = True  # the conformance suite lets it through, to report it among its findings
+    refuses_infinity = True  # off in the conformance suite, which reports it as a finding
 
     def __init__(self, backend: Backend, setup: Setup, options: Mapping[str, Any]) -> None:
         self.setup, self._name = setup, name_of(backend)

@@ -1,4 +1,4 @@
-"""Runs a host renderer in a pool of processes, where a crash or a hang cannot take the caller with it."""
+"""Runs a host renderer in a pool of processes, which isolates the caller from a crash or a hang."""
 
 import atexit
 import threading
@@ -19,7 +19,7 @@ START_SECONDS = 120.0
 
 
 class Pool:
-    """Shares out each batch. After a failure the next call starts new processes."""
+    """Splits each batch among its processes. After a failure the next call starts new processes."""
 
     def __init__(
         self, backend: Backend, setup: Setup, options: Mapping[str, Any], processes: int, timeout: float
@@ -35,7 +35,7 @@ class Pool:
         frames = len(views.pose)
         length = min(-(-frames // self._processes), 16) if self._batch_first else 1
         runs = [slice(start, start + length) for start in range(0, frames, length)]
-        # One batch keeps every process busy, and alone it can tell a hang from a queue.
+        # One batch at a time: it keeps every process busy, and time spent queueing would look like a hang.
         with self._lock:
             executor = self._started()
             tasks = (partial(_render, pick(views, run)) for run in runs)

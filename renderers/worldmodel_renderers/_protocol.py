@@ -17,7 +17,8 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
-from .shapes import Shape
+from ._formulas import RAY_CASTERS, Intrinsics, unproject
+from .shapes._base import Shape, tessellate
 
 Array = Any
 """NumPy's for a renderer on the host, and JAX's for a traced one."""
@@ -43,16 +44,16 @@ CHANNELS = {
 
 @dataclass(frozen=True)
 class Setup:
-    """What a renderer is told once.
+    """What a renderer is given once, when it is made.
 
     The camera follows OpenCV: x right, y down, z forward, and the centre of the pixel in row i, column j is at
     u = j, v = i.
 
     Attributes:
-        shapes: One for each body. A body's label is its index here.
+        shapes: A `Box`, `Sphere`, `Capsule`, `Cylinder` or `Mesh` for each body. A body's label is its index here.
         floor: Whether to draw the world's plane z = 0. It has depth, and the label -1.
         near: Surfaces with a smaller z are not seen, and hide nothing.
-        far: Nor are those with a larger z.
+        far: Surfaces with a larger z are not seen.
         channels: The images that are wanted.
     """
 
@@ -68,10 +69,16 @@ class Setup:
     far: float
     channels: tuple[str, ...]
 
+    def __post_init__(self) -> None:
+        # Any other shape is given as a mesh, so that a renderer keeps working when worldmodel gains one.
+        shapes = tuple(shape if type(shape) in RAY_CASTERS else tessellate(shape) for shape in self.shapes)
+        object.__setattr__(self, "shapes", shapes)
+
     def rays(self) -> Float[np.ndarray, "height width 3"]:
         """The direction through each pixel's centre. Its z is 1, so a ray times a depth is a point."""
-        x, y = (np.arange(self.width) - self.cx) / self.fx, (np.arange(self.height) - self.cy) / self.fy
-        return np.stack(np.broadcast_arrays(x[None, :], y[:, None], 1.0), axis=-1)
+        camera = Intrinsics(*np.array([self.fx, self.fy, self.cx, self.cy], float))
+        ray = unproject(camera, np.arange(self.width)[None, :], np.arange(self.height)[:, None])
+        return np.stack(np.broadcast_arrays(*ray), axis=-1)
 
     def empty(self, *batch: int) -> Images:
         """Uninitialised arrays of the right shape and type for each channel."""
@@ -80,7 +87,7 @@ class Setup:
 
 
 class View(NamedTuple):
-    """What a renderer is told for each frame, in the camera's frame and in metres. Every number is finite.
+    """What a renderer is given for each frame, in the camera's frame and in metres. Every number is finite.
 
     In a batch, every field has one more leading axis. A traced renderer gets JAX arrays.
 
@@ -116,7 +123,7 @@ def empty_views(frames: int, bodies: int) -> View:
 
 
 def pick(views: View, frames: int | slice) -> View:
-    """One frame of a batch, or a run of them."""
+    """One frame of a batch, or a slice of its frames."""
     return View(*(field[frames] for field in views))
 
 

@@ -227,6 +227,6 @@ def test_the_groups_of_frames_that_an_accelerator_takes_give_the_same_images(
     monkeypatch, world, camera, poses
 ):
     monkeypatch.setattr("jax.default_backend", lambda: "gpu")
-    monkeypatch.setattr("worldmodel_renderers._jax.groups.VALUES_IN_GROUP", 27_000)  # four frames
+    monkeypatch.setattr("worldmodel_renderers._jax.screen.VALUES_IN_GROUP", 27_000)  # four frames
     with wm.renderer(world, camera, "jax") as traced, wm.renderer(world, camera) as host:
         assert_same(*(jax.jit(jax.vmap(lambda p, r=r: r(world.scene(p))))(poses) for r in (traced, host)))

@@ -16,7 +16,7 @@ from numpyro.distributions import Distribution, constraints
 
 from .._runtime import checks
 
-# In a mixture, a normal's tail is held at e to minus this power, just above where float32 would lose it.
+# In a mixture, a normal's exponent is clipped to minus this, just above where float32 underflows.
 EXPONENT_RANGE = 80.0
 
 SUSPECT_DEPTH = 100.0  # metres, which is where a camera ends by default
@@ -70,7 +70,7 @@ class DepthNoise(Distribution):
         self.depth, self.sigma, self.max_depth, self.redundancy = depth, sigma, max_depth, redundancy
         self.outliers, self.missing, self.clutter = outliers, missing, clutter
         _check_plain_numbers(self)
-        # Faults that are known not to occur cost nothing.
+        # Cases whose probability is a constant 0 are left out of the program.
         self._faults = tuple(
             name for name in ("outliers", "missing", "clutter") if not _is_zero(getattr(self, name))
         )
@@ -85,11 +85,11 @@ class DepthNoise(Distribution):
         if not self._faults:
             return reading
         # One draw picks the case, and the normal draw that a fault does not need gives its value.
-        luck, anywhere = jax.random.uniform(fault_key, noise.shape), norm.cdf(noise)
+        case, anywhere = jax.random.uniform(fault_key, noise.shape), norm.cdf(noise)
         in_front = anywhere * jnp.where(depth == 0, max_depth, depth)
-        reading = jnp.where(luck >= (1 - missing) * (1 - outliers) * (1 - clutter), in_front, reading)
-        reading = jnp.where(luck >= (1 - missing) * (1 - outliers), anywhere * max_depth, reading)
-        return jnp.where(luck >= 1 - missing, 0, reading)
+        reading = jnp.where(case >= (1 - missing) * (1 - outliers) * (1 - clutter), in_front, reading)
+        reading = jnp.where(case >= (1 - missing) * (1 - outliers), anywhere * max_depth, reading)
+        return jnp.where(case >= 1 - missing, 0, reading)
 
     def log_prob(self, value: Any) -> Float[Array, "*batch"]:
         _check_size("depth", jnp.shape(value), self.event_shape)
@@ -98,7 +98,7 @@ class DepthNoise(Distribution):
         seen, value = _without_gaps(value, rank)
         reads, sound = seen & (value != 0), (1 - missing) * (1 - outliers)
 
-        # These depend on the observed image alone, so a batch of guesses shares them.
+        # These depend on the observed image alone, so a batch of predictions shares them.
         def anywhere(reach: Array, chance: Array) -> Array:
             return jnp.where((value > 0) & (value <= reach), chance / reach, 0)
 
@@ -113,7 +113,7 @@ class DepthNoise(Distribution):
             )
         else:
             in_front = anywhere(jnp.where(hit, depth, 1), sound * clutter) if "clutter" in self._faults else 0
-            pixels = jnp.log(jnp.where(hit, peak * _bell(distance) + faults + in_front, faults + blank))
+            pixels = jnp.log(jnp.where(hit, peak * _gaussian(distance) + faults + in_front, faults + blank))
         if jnp.ndim(self.redundancy):
             return (pixels / redundancy).sum(axis=(-2, -1))
         return pixels.sum(axis=(-2, -1)) / self.redundancy
@@ -179,11 +179,11 @@ class ColorNoise(Distribution):
         distance = ((value - _parameters(self, rank)[0]) ** 2).sum(axis=-1) / (2 * self.sigma**2)
         stray = jnp.where(((value >= 0) & (value <= 1)).all(axis=-1), self.outliers, 0)
         peak = (1 - self.outliers) / (self.sigma * math.sqrt(2 * math.pi)) ** 3
-        pixels = jnp.log(peak) - distance if self._exact else jnp.log(peak * _bell(distance) + stray)
+        pixels = jnp.log(peak) - distance if self._exact else jnp.log(peak * _gaussian(distance) + stray)
         return jnp.where(seen.all(axis=-1), pixels, 0).sum(axis=(-2, -1)) / self.redundancy
 
 
-def _bell(distance: Array) -> Array:
+def _gaussian(distance: Array) -> Array:
     return jnp.exp(-jnp.minimum(distance, EXPONENT_RANGE))
 
 

@@ -1,7 +1,7 @@
 """The set of poses as a NumPyro constraint, and its unconstrained form for gradient-based samplers.
 
-No three numbers cover all rotations smoothly. So a rotation is four free numbers, whose direction is the
-quaternion. Their length means nothing to the model, and is given a density of its own that keeps it near 1.
+No three numbers cover all rotations smoothly. So a rotation is an unconstrained 4-vector, whose direction is the
+quaternion, with a prior that keeps its norm near 1.
 """
 
 from typing import Any
@@ -16,7 +16,7 @@ from numpyro.distributions.transforms import Transform
 
 from .. import pose
 
-# The deviation of the length's logarithm.
+# The standard deviation of the norm's logarithm.
 RADIAL_SCALE = 0.1
 
 
@@ -44,8 +44,8 @@ class Poses(constraints.Constraint):
         return (self.low, self.high), (("low", "high"), {})
 
 
-class _FromFreeNumbers(Transform):
-    """Seven free numbers to a pose. Its `log_abs_det_jacobian` includes the density of what it drops."""
+class _UnconstrainedToPose(Transform):
+    """From an unconstrained 7-vector to a pose. `log_abs_det_jacobian` includes the prior on the quaternion's norm."""
 
     domain = constraints.real_vector
 
@@ -71,7 +71,7 @@ class _FromFreeNumbers(Transform):
         return pose.make(logit(jnp.clip(share, 1e-6, 1 - 1e-6)), y[..., 3:])
 
     def log_abs_det_jacobian(self, x: Any, y: Any, intermediates: Any = None) -> Array:
-        # A volume of four dimensions is r³ dr, or r⁴ d(log r), times an area of the unit sphere.
+        # The volume element in four dimensions is r³ dr = r⁴ d(log r) times the area element of the unit sphere.
         log_length = jnp.log(jnp.linalg.norm(x[..., 3:], axis=-1))
         radial = norm.logpdf(log_length, scale=RADIAL_SCALE) - 4 * log_length
         if self.poses.low is None:
@@ -85,4 +85,4 @@ class _FromFreeNumbers(Transform):
         return (self.poses,), (("poses",), {})
 
 
-biject_to.register(Poses, _FromFreeNumbers)
+biject_to.register(Poses, _UnconstrainedToPose)

@@ -33,7 +33,7 @@ class Scene:
         touched_floor: Which bodies touched the floor during the last step.
         joint_position: MuJoCo's `qpos` for a world loaded from a model. Empty for free bodies.
         joint_velocity: MuJoCo's `qvel`, likewise.
-        solver: Private to the physics, which starts from its last answer. `None` is always valid.
+        solver: The contact solver's warm start, which is private to the physics. `None` is always valid.
         names: The bodies' names.
     """
 
@@ -68,7 +68,7 @@ class Scene:
     def replace(self, **changes: Any) -> Self:
         """A copy with some fields, or `position` or `quaternion`, set to new arrays, or to one scalar for all.
 
-        Nothing else follows: a new mass leaves the inertia as it was.
+        No other field is updated: a new mass leaves the inertia as it was.
         """
         for name, value in changes.items():
             if name != "solver" and isinstance(value, Mapping):

@@ -1,4 +1,4 @@
-"""Between scenes and the `"scene"` entry of a record, which is a plain dict by body name."""
+"""Converts between a `Scene` and the `"scene"` entry of a record, which is a plain dict by body name."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any

@@ -1,7 +1,6 @@
-"""The rotations that leave a shape looking the same.
+"""The rotations that leave a shape unchanged, and distances and means of rotations up to them.
 
-A box has 4, 8 or 24 of those, by how many of its edges are equal. A capsule or cylinder can be spun about its axis
-or turned end over end, and a sphere turned any way. A mesh is taken to have none.
+Each primitive declares its own symmetry. A mesh is taken to have none.
 """
 
 from typing import NamedTuple, Self
@@ -9,7 +8,7 @@ from typing import NamedTuple, Self
 import numpy as np
 from scipy.spatial.transform import Rotation
 
-from worldmodel_renderers.shapes import Box, Capsule, Cylinder, Shape, Sphere
+from worldmodel_renderers.shapes._base import IDENTITY, Primitive, Shape
 
 CUBE_ROTATIONS = Rotation.create_group("O")
 MEDOID_CANDIDATES = 32
@@ -23,38 +22,32 @@ class Symmetry(NamedTuple):
         spins: About how many axes the body can also be spun freely: 0, 1 for z alone, or 3.
     """
 
-    turns: tuple[tuple[float, ...], ...] = ((1.0, 0.0, 0.0, 0.0),)
+    turns: tuple[tuple[float, ...], ...] = (IDENTITY,)
     spins: int = 0
 
     @classmethod
     def of(cls, shape: Shape) -> Self:
-        match shape:
-            case Sphere():
-                return cls(spins=3)
-            case Capsule() | Cylinder():
-                return cls(((1.0, 0.0, 0.0, 0.0), (0.0, 1.0, 0.0, 0.0)), spins=1)
-            case Box(size):
-                group = CUBE_ROTATIONS[np.isclose(np.abs(CUBE_ROTATIONS.apply(size)), size).all(axis=1)]
-                return cls(tuple(map(tuple, group.as_quat(scalar_first=True).tolist())))
-        return cls()
+        return cls(tuple(shape._turns()), shape._spins) if isinstance(shape, Primitive) else cls()
 
     def rotation_vectors(self, quaternions: np.ndarray, reference: np.ndarray) -> np.ndarray:
-        """The least turns, in the frame of `reference`, that make the body look as it does at `quaternions`."""
+        """The smallest rotations from `reference` to any symmetric copy of `quaternions`, in its frame."""
         quaternions, reference = np.broadcast_arrays(quaternions, reference)
         turns = _rotations(reference).inv() * _rotations(quaternions)
         if self.spins == 3:
             turns = Rotation.identity(len(turns))
         elif self.spins:
             x, y, z = turns.apply((0, 0, 1)).T
-            x, y, z = np.where(z < 0, -1, 1) * (x, y, z)
-            turns = _rotations(np.stack([1 + z, -y, x, 0 * z], axis=1))
+            if len(self.turns) > 1:  # its two ends are alike
+                x, y, z = np.where(z < 0, -1, 1) * (x, y, z)
+            upside_down = z < -1 + 1e-12  # then any axis across z will do
+            turns = _rotations(np.stack([1 + z, upside_down - y, x, 0 * z], axis=1))
         else:
             group = _rotations(np.array(self.turns))
             turns = turns * group[np.abs(turns.inv().as_quat() @ group.as_quat().T).argmax(axis=1)]
         return turns.as_rotvec().reshape(*quaternions.shape[:-1], 3)
 
     def mean(self, quaternions: np.ndarray) -> np.ndarray:
-        """The mean of (n, 4) rotations, once their symmetric copies have been brought together."""
+        """The mean of (n, 4) rotations, each replaced by its symmetric copy nearest to that mean."""
         if self == Symmetry():
             return _rotations(quaternions).mean().as_quat(canonical=True, scalar_first=True)
         candidates = quaternions[:: max(1, len(quaternions) // MEDOID_CANDIDATES)]

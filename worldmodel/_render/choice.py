@@ -9,7 +9,7 @@ FASTEST_ON_HOST, DIFFERENTIABLE = "raster", "jax"
 
 
 def choose(options: Collection[str] = (), *, on_host: bool = False) -> str:
-    """Both candidates are exact and draw every channel, so the device decides, unless only one takes the options.
+    """The renderer that takes `options`, or else the faster one for the device. Both draw the same images.
 
     On an accelerator, a host renderer would stop the device at every step, and send every image over the bus.
     """
@@ -19,6 +19,6 @@ def choose(options: Collection[str] = (), *, on_host: bool = False) -> str:
 
 
 def platform() -> str:
-    """That of the device on which JAX would now compute."""
+    """The platform of JAX's default device."""
     chosen = jax.default_device.value
     return str(chosen.platform if isinstance(chosen, jax.Device) else jax.devices(chosen)[0].platform)

@@ -8,6 +8,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int, UInt8
 
 from worldmodel_renderers import View
+from worldmodel_renderers._formulas import project, unproject
 
 from .._geometry.camera import Camera
 from .._runtime.notebook import pictures
@@ -52,13 +53,13 @@ class Frame:
 
 
 DERIVED_FROM = {"color": ("rgb",), "points": ("depth",), "flow": ("depth", "segmentation")}
-"""The channels that any renderer gets for free, and those it must draw for each."""
+"""The channels that are computed from others, and those that a renderer must draw for each."""
 
 
 def points(camera: Camera, corner: Int[Array, "2"], depth: Array) -> Float[Array, "height width 3"]:
     """Each pixel's ray, out to its depth."""
     rows, cols = (jax.lax.broadcasted_iota(depth.dtype, depth.shape, axis) + corner[axis] for axis in (0, 1))
-    x, y = (cols - camera.cx) / camera.fx, (rows - camera.cy) / camera.fy
+    x, y, _ = unproject(camera, cols, rows)
     return jnp.stack([x * depth, y * depth, depth], axis=-1)
 
 
@@ -75,6 +76,9 @@ def flow(
     offset = start - before[labels, :3, 3]
     end = jnp.sum(turn[labels] * offset[:, :, None, :], axis=-1) + after[labels, :3, 3]
 
-    seen = ((depth > 0) & (end[..., 2] >= camera.near))[..., None]
-    first, last = (p[..., :2] / jnp.where(seen, p[..., 2:], 1) for p in (start, end))
-    return jnp.where(seen, (last - first) * jnp.array([[[camera.fx, camera.fy]]], depth.dtype), 0)
+    seen = (depth > 0) & (end[..., 2] >= camera.near)
+    first, last = (
+        jnp.stack(project(camera, (p[..., 0], p[..., 1], jnp.where(seen, p[..., 2], 1))), axis=-1)
+        for p in (start, end)
+    )
+    return jnp.where(seen[..., None], last - first, 0)

@@ -9,9 +9,9 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 from jaxtyping import Array
+from worldmodel_renderers._geometry import decimate
 
 from worldmodel_renderers import Setup, View
-from worldmodel_renderers._geometry import decimate
 from worldmodel_renderers._host import Batched, check_options, is_traced
 from worldmodel_renderers._protocol import CHANNELS, Images, Traits
 from worldmodel_renderers._registry import Backend, find, name_of
@@ -21,11 +21,10 @@ from .._geometry.scene import Scene
 from .._runtime import checks
 from .._world import World
 from . import frame
-from .announcement import RenderCall, announce
 from .choice import AUTO, DIFFERENTIABLE, choose
 from .drawing import Draw, OnHost, Traced, with_gradients_of
 from .frame import DERIVED_FROM, Frame
-from .view import Light, coasted, view_of
+from .view import Light, RenderCall, extrapolated, notify_handlers, view_of
 
 
 def renderer(
@@ -51,7 +50,7 @@ def renderer(
         mount: The name of a body that carries the camera. Camera poses are then in that body's frame.
         window: Draw only this many rows and columns of the image, from the `corner` given with each scene.
         max_triangles: Draw a simplified copy of any mesh that has more triangles.
-        gradients_from: A differentiable renderer of the same world and camera, whose gradients this one borrows.
+        gradients_from: A differentiable renderer of the same world and camera, whose gradients this one uses.
         processes: Run a host renderer in this many processes, if it is slow, not thread-safe, or may crash.
         timeout: The seconds that those processes may go without finishing a frame.
         **options: Go to the back end: `threads` for "raster", and `softness` for "jax".
@@ -63,8 +62,8 @@ def renderer(
     if backend == AUTO:
         backend = choose(options, on_host=processes is not None)
         if backend != DIFFERENTIABLE and gradients_from is None:  # so that it has gradients on every device
-            alike: dict[str, Any] = {"window": window, "max_triangles": max_triangles}
-            gradients_from = renderer(world, camera, DIFFERENTIABLE, channels, **alike)
+            shared: dict[str, Any] = {"window": window, "max_triangles": max_triangles}
+            gradients_from = renderer(world, camera, DIFFERENTIABLE, channels, **shared)
     name, backend = name_of(backend), find(backend)
     check_options(backend, options)
     traits = Traits.of(backend)
@@ -82,7 +81,7 @@ def renderer(
     lens = camera.fx, camera.fy, camera.cx, camera.cy, camera.near, camera.far
     setup = Setup(shapes, world.floor, width, height, *lens, _to_draw(channels, traits, name))
     if gradients_from is not None:
-        _check_lender(gradients_from, world, camera, size, channels)
+        _check_gradient_source(gradients_from, world, camera, size, channels)
 
     drawing: OnHost | Traced
     if is_traced(backend):
@@ -111,7 +110,7 @@ class Renderer:
     _size: tuple[int, int]
     _draws_windows: bool
     _mount: int | None
-    _lender: "Renderer | None"
+    _gradients_from: "Renderer | None"
 
     def __call__(
         self,
@@ -134,24 +133,24 @@ class Renderer:
         """
         camera_pose = _checked_pose(self.camera.pose if camera_pose is None else camera_pose)
         light = light if light is not None and {"rgb", "color"} & set(self.channels) else Light()
-        see = partial(view_of, light=light, corner=self._fitted(corner), mount=self._mount)
+        view_from = partial(view_of, light=light, corner=self._clipped_corner(corner), mount=self._mount)
         self.world._check_scene(scene)
-        view, valid = see(scene, camera_pose)
-        announce(RenderCall(tuple(self.world.bodies), scene.pose, self._size, self.camera, view))
+        view, valid = view_from(scene, camera_pose)
+        notify_handlers(RenderCall(tuple(self.world.bodies), scene.pose, self._size, self.camera, view))
 
         later = None
         if "flow" in self.channels:
-            next_scene = coasted(scene, self.world.dt) if next_scene is None else next_scene
+            next_scene = extrapolated(scene, self.world.dt) if next_scene is None else next_scene
             self.world._check_scene(next_scene)
             moved = camera_pose if next_camera_pose is None else _checked_pose(next_camera_pose)
-            later, stays_valid = see(next_scene, moved)
+            later, stays_valid = view_from(next_scene, moved)
             valid &= stays_valid
         elif next_scene is not None or next_camera_pose is not None:
             raise ValueError("only 'flow' uses a next scene or camera pose, and it is not among the channels")
 
         draw: Draw = self._draw
-        if self._lender is not None:
-            draw = with_gradients_of(draw, self._lender._draw)
+        if self._gradients_from is not None:
+            draw = with_gradients_of(draw, self._gradients_from._draw)
         images = draw(view, valid)
         if "points" in self.channels:
             images["points"] = frame.points(self.camera, view.corner, images["depth"])
@@ -189,7 +188,7 @@ class Renderer:
             images["color"] = jnp.where(valid, images["rgb"] / jnp.float32(255), jnp.nan)
         return images
 
-    def _fitted(self, corner: Any) -> Array:
+    def _clipped_corner(self, corner: Any) -> Array:
         room = self.camera.height - self._size[0], self.camera.width - self._size[1]
         if corner is None:
             return jnp.zeros(2, jnp.int32)
@@ -226,17 +225,17 @@ def _window_size(camera: Camera, window: Any) -> tuple[int, int]:
     return rows, checks.count("window columns", window[1], camera.width)
 
 
-def _check_lender(
-    lender: Any, world: World, camera: Camera, size: tuple[int, int], channels: tuple[str, ...]
+def _check_gradient_source(
+    source: Any, world: World, camera: Camera, size: tuple[int, int], channels: tuple[str, ...]
 ) -> None:
-    if not isinstance(lender, Renderer) or not isinstance(lender._drawing, Traced):
+    if not isinstance(source, Renderer) or not isinstance(source._drawing, Traced):
         raise ValueError(
             "gradients_from must be an open, differentiable renderer, such as "
-            f"renderer(world, camera, 'jax', softness=1), not {lender!r}"
+            f"renderer(world, camera, 'jax', softness=1), not {source!r}"
         )
-    if (lender.world.names, lender.camera, lender._size) != (world.names, camera, size):
-        raise ValueError("gradients_from must have the same bodies, camera and window as its borrower")
-    if missing := _differentiable(channels) - _differentiable(lender.channels):
+    if (source.world.names, source.camera, source._size) != (world.names, camera, size):
+        raise ValueError("gradients_from must have the same bodies, camera and window as this renderer")
+    if missing := _differentiable(channels) - _differentiable(source.channels):
         raise ValueError(f"gradients_from needs the channels {sorted(missing)} as well")
 
 

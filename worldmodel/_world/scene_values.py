@@ -43,7 +43,7 @@ ALLOWED: dict[str, tuple[str, Callable[[np.ndarray], Any]]] = {
 
 def build_scene(bodies: Sequence[Body], given: dict[str, Any], solver: Any, linkage: Linkage | None) -> Scene:
     names, count = tuple(body.name for body in bodies), len(bodies)
-    _refuse_misfits(given, names, linkage)
+    _check_fields(given, names, linkage)
 
     def value(field: str, default: Any) -> jax.Array:
         default = jnp.asarray(default, bool if field == "present" else float)
@@ -91,15 +91,15 @@ def checked_array(name: str, value: Any, shape: tuple[int, ...]) -> jax.Array:
     return jnp.asarray(array)
 
 
-def _refuse_misfits(given: dict[str, Any], names: tuple[str, ...], linkage: Linkage | None) -> None:
+def _check_fields(given: dict[str, Any], names: tuple[str, ...], linkage: Linkage | None) -> None:
     if linkage is not None:
-        if misfits := [name for name in given if name not in linkage.settable]:
+        if invalid := [name for name in given if name not in linkage.settable]:
             raise ValueError(
-                f"{misfits[0]} cannot be set for a loaded model: use {', '.join(linkage.settable)}"
+                f"{invalid[0]} cannot be set for a loaded model: use {', '.join(linkage.settable)}"
             )
         return
-    if misfits := [name for name in given if name.startswith("joint")]:
-        raise ValueError(f"{misfits[0]} was given, but a world of free bodies has no joints")
+    if invalid := [name for name in given if name.startswith("joint")]:
+        raise ValueError(f"{invalid[0]} was given, but a world of free bodies has no joints")
     poses = given.get("pose", {})
     if isinstance(poses, Mapping) and set(poses) < set(names):
         raise ValueError(
@@ -109,18 +109,18 @@ def _refuse_misfits(given: dict[str, Any], names: tuple[str, ...], linkage: Link
 
 def _per_body(field: str, given: PerBody, default: jax.Array, names: tuple[str, ...]) -> jax.Array:
     if not isinstance(given, Mapping):
-        return _fitted(field, field, given, default.shape).astype(default.dtype)
+        return _checked_value(field, field, given, default.shape).astype(default.dtype)
     for name, one in given.items():
         if name not in names:
             raise ValueError(
                 f"{field} names the body {name!r}, which does not exist. {checks.choices(name, names)}"
             )
-        fitted = _fitted(field, f"{field} of {name!r}", one, default.shape[1:])
-        default = default.at[names.index(name)].set(fitted.astype(default.dtype))
+        checked = _checked_value(field, f"{field} of {name!r}", one, default.shape[1:])
+        default = default.at[names.index(name)].set(checked.astype(default.dtype))
     return default
 
 
-def _fitted(field: str, label: str, value: Any, shape: tuple[int, ...]) -> jax.Array:
+def _checked_value(field: str, label: str, value: Any, shape: tuple[int, ...]) -> jax.Array:
     array = _floats(label, value)
     if field == "inertia" and array.shape == shape[:-1]:  # the same moment about every axis
         array = array[..., None].repeat(3, axis=-1)

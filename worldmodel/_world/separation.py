@@ -7,10 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from worldmodel_renderers.shapes import Box, Capsule, Cylinder, Sphere
-
 from .. import pose
-from .._geometry.bodies import Body, Collider, Hull
+from .._geometry.bodies import Body
 from .._geometry.scene import Scene
 
 # Boxes that overlap by less than this are only touching, as in a stack placed by hand.
@@ -23,7 +21,7 @@ def lift_apart(bodies: Sequence[Body], scene: Scene, floor: bool) -> Float[Array
     both_ways = jnp.stack([-axes, axes], axis=1)
     reach = jnp.stack(
         [
-            jnp.stack([_reach(collider, directions) for collider in body._colliders]).max(axis=0)
+            jnp.stack([collider._support(jnp, directions) for collider in body._colliders]).max(axis=0)
             for body, directions in zip(bodies, both_ways, strict=True)
         ]
     )
@@ -45,19 +43,3 @@ def lift_apart(bodies: Sequence[Body], scene: Scene, floor: bool) -> Float[Array
 
     lifts, _ = jax.lax.scan(place, jnp.zeros_like(low[:, 2]), order[~fixed])
     return scene.pose.at[:, 2].add(lifts)
-
-
-def _reach(collider: Collider, directions: Float[Array, "2 3 3"]) -> Float[Array, "2 3"]:
-    """How far the shape extends from its body's origin along each unit direction."""
-    along = jnp.abs(directions[..., 2])
-    match collider:
-        case Box(size):
-            return (jnp.abs(directions) * np.reshape(size, (1, 1, 3))).sum(axis=-1) / 2
-        case Sphere(radius):
-            return jnp.full_like(along, radius)
-        case Capsule(radius, length):
-            return radius + along * length / 2
-        case Cylinder(radius, length):
-            return radius * jnp.sqrt((directions[..., :2] ** 2).sum(axis=-1) + 1e-12) + along * length / 2
-        case Hull(vertices):
-            return jnp.matmul(directions, vertices.T, precision="highest").max(axis=-1)

@@ -4,11 +4,8 @@ Each query checks its arguments and gives a plain function of one record, which 
 `mean_pose` and `rotation_error` summarise poses.
 """
 
-from ._contacts import collides, collision_time
-from ._motion import pose_at, resting_pose, resting_time
-from ._space import clearance, obstructed, occupancy
-from ._symmetry import mean_pose, rotation_error
-from ._visibility import visibility
+from ._motion import collides, collision_time, mean_pose, pose_at, resting_pose, resting_time, rotation_error
+from ._space import clearance, obstructed, occupancy, visibility
 
 __all__ = [
     "clearance",

@@ -1,8 +1,9 @@
-"""Which places the bodies take up, and which paths they leave free.
+"""Queries about space: which points the bodies occupy, which paths are clear, and what a camera sees.
 
 These are written in JAX, so that a planner can call them under `jit` and `vmap`.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from functools import partial, reduce
 from typing import Any, NamedTuple
@@ -17,15 +18,19 @@ from jaxtyping import Array, Bool, Float
 from worldmodel_renderers.shapes import Sphere
 
 from .. import pose
-from .._geometry.bodies import Body, Collider
+from .._geometry.bodies import Body, Collider, Hull
+from .._geometry.scene import Scene
+from .._render import Renderer
 from .._runtime import checks
 from .._world import World
-from ._distances import contains, least_value, signed_distance
 from ._records import Record, body_in, index_of
 
+GOLDEN = (math.sqrt(5) - 1) / 2
+SEARCH_STEPS = 24  # they narrow a golden-section search to 1e-5 of its interval
 
-class Placing(NamedTuple):
-    """One body's place. Any field may have a leading time axis."""
+
+class Placement(NamedTuple):
+    """One body's pose, scale and presence. Any field may have a leading time axis."""
 
     position: Array
     quaternion: Array
@@ -77,34 +82,80 @@ def obstructed(
     return lambda record: ~(gap(record) > 0)
 
 
+def visibility(
+    render: Renderer, body: str, camera_pose: ArrayLike | None = None
+) -> Callable[[Record], Float[Array, "*rows"]]:
+    """For each row, the share of the body's pixels that no other body hides. It is 0 out of the picture."""
+    if not isinstance(render, Renderer):
+        raise TypeError(
+            f"visibility takes a Renderer first, which wm.renderer makes, not a {type(render).__name__}"
+        )
+    world, index = render.world, index_of(render.world, body)
+    if "segmentation" not in render.channels:
+        raise ValueError(
+            f"visibility needs the channel 'segmentation', but the renderer has {render.channels}"
+        )
+
+    def share(scene: Scene) -> Array:
+        def pixels(present: Array) -> Array:
+            labels = render(scene.replace(present=present), camera_pose).segmentation
+            return jnp.count_nonzero(labels == index)
+
+        alone = scene.present & (np.arange(len(world.bodies)) == index)
+        seen, whole = jax.vmap(pixels)(jnp.stack([scene.present, alone]))
+        return seen / jnp.maximum(whole, 1)
+
+    @jax.jit
+    def shares(scenes: Record) -> Array:
+        position = scenes[body]["position"]
+        if position.ndim == 1:
+            return share(world.restore(scenes))
+        return jax.lax.map(
+            lambda t: share(world.restore(scenes, t)), jnp.arange(len(position)), batch_size=32
+        )
+
+    def query(record: Record) -> Array:
+        body_in(record, body)
+        return shares(record["scene"])
+
+    return query
+
+
 @partial(jax.jit, static_argnums=0)
-def _occupancy(bodies: tuple[Body, ...], values: list[Placing], points: Array) -> Array:
-    def inside(placings: list[Placing], point: Array) -> Array:
+def _occupancy(bodies: tuple[Body, ...], values: list[Placement], points: Array) -> Array:
+    def inside(placements: list[Placement], point: Array) -> Array:
         hits = [
-            placing.present & contains(shape, placing.local(point))
-            for body, placing in zip(bodies, placings, strict=True)
+            placement.present & _contains(shape, placement.local(point))
+            for body, placement in zip(bodies, placements, strict=True)
             for shape in body._colliders
         ]
         return jnp.stack(hits).any()
 
-    def row(placings: list[Placing]) -> Array:
-        return jax.vmap(inside, (None, 0))(placings, points.reshape(-1, 3)).reshape(points.shape[:-1])
+    def row(placements: list[Placement]) -> Array:
+        return jax.vmap(inside, (None, 0))(placements, points.reshape(-1, 3)).reshape(points.shape[:-1])
 
     if values[0].position.ndim == 1:
         return row(values)
-    return jax.lax.map(row, [_rows(placing, len(placing.position)) for placing in values])
+    return jax.lax.map(row, [_rows(placement, len(placement.position)) for placement in values])
+
+
+def _contains(shape: Collider, point: Array) -> Array:
+    """Whether the point is inside or on the surface. A hull's planes tell that far faster than its distance."""
+    return (
+        shape.heights(point).max() if isinstance(shape, Hull) else shape._signed_distance(jnp, point)
+    ) <= 0
 
 
 @partial(jax.jit, static_argnums=0)
-def _least_distance(bodies: tuple[Body, ...], values: list[Placing], path: Array) -> Array:
+def _least_distance(bodies: tuple[Body, ...], values: list[Placement], path: Array) -> Array:
     def steps(rows: Any) -> tuple[Any, Any]:
-        """The start and the end of each. A path of one row is a step that goes nowhere."""
+        """The start and the end of each step. A path of one row is one step of length 0."""
         starts, ends = (slice(None, -1), slice(1, None)) if len(path) > 1 else (slice(None),) * 2
         return jax.tree.map(lambda row: row[starts], rows), jax.tree.map(lambda row: row[ends], rows)
 
     distances = []
-    for body, placing in zip(bodies, values, strict=True):
-        before, after = steps(_rows(placing, len(path)))
+    for body, placement in zip(bodies, values, strict=True):
+        before, after = steps(_rows(placement, len(path)))
         for shape in body._colliders:
             during = jax.vmap(partial(_least_during_step, shape))(before, after, *steps(path))
             distances.append(jnp.where(before.present | after.present, during, jnp.inf))
@@ -112,8 +163,10 @@ def _least_distance(bodies: tuple[Body, ...], values: list[Placing], path: Array
     return jnp.where(jnp.isnan(least).any(), jnp.nan, least.min())
 
 
-def _least_during_step(shape: Collider, before: Placing, after: Placing, start: Array, end: Array) -> Array:
-    """While the body goes from `before` to `after`, and a point from `start` to `end`."""
+def _least_during_step(
+    shape: Collider, before: Placement, after: Placement, start: Array, end: Array
+) -> Array:
+    """The least distance while the body goes from `before` to `after`, and a point from `start` to `end`."""
     scale = jnp.maximum(before.scale, after.scale)
     if isinstance(shape, Sphere):
         offset = start - before.position
@@ -126,16 +179,33 @@ def _least_during_step(shape: Collider, before: Placing, after: Placing, start: 
     turn = pose.rotation_vector(pose.quaternion_multiply(after.quaternion, undo))
 
     def distance(share: Array) -> Array:
-        now = Placing(
+        now = Placement(
             before.position + share * (after.position - before.position),
             pose.quaternion_multiply(pose.quaternion_from_rotation_vector(share * turn), before.quaternion),
             scale,
             before.present,
         )
-        return scale * signed_distance(shape, now.local(start + share * (end - start)))
+        return scale * shape._signed_distance(jnp, now.local(start + share * (end - start)))
 
     # The distance to a convex shape is convex along a straight line.
-    return least_value(distance)
+    return _minimum(distance)
+
+
+def _minimum(function: Callable[[Array], Array]) -> Array:
+    """The minimum over [0, 1] of a unimodal function, by golden-section search."""
+
+    def narrow(state: Any, _: None) -> tuple[Any, None]:
+        # `best` is the inner point nearer to `near`, and `other` the one nearer to `far`.
+        near, far, best, lowest = state
+        other = near + GOLDEN * (far - near)
+        value = function(other)
+        old, new = (other, near, best, lowest), (best, far, other, value)
+        return tuple(jnp.where(value < lowest, a, b) for a, b in zip(new, old, strict=True)), None
+
+    start = (jnp.zeros(()), jnp.ones(()), jnp.asarray(1 - GOLDEN))
+    values = jax.vmap(function)(jnp.stack(start))
+    (*_, lowest), _ = jax.lax.scan(narrow, (*start, values[2]), length=SEARCH_STEPS)
+    return jnp.minimum(lowest, values.min())
 
 
 def _dot(a: Array, b: Array) -> Array:
@@ -143,18 +213,18 @@ def _dot(a: Array, b: Array) -> Array:
     return a[0] * b[0] + a[1] * b[1] + a[2] * b[2]
 
 
-def _rows(placing: Placing, count: int) -> Placing:
+def _rows(placement: Placement, count: int) -> Placement:
     """The first `count` rows of each field, repeating those that have no time axis."""
-    return Placing(
+    return Placement(
         *(
             field[:count] if field.ndim > axes else jnp.broadcast_to(field, (count, *field.shape))
-            for field, axes in zip(placing, (1, 1, 0, 0), strict=True)
+            for field, axes in zip(placement, (1, 1, 0, 0), strict=True)
         )
     )
 
 
-def _values(record: Record, bodies: tuple[Body, ...]) -> list[Placing]:
-    return [Placing(*(body_in(record, body.name)[field] for field in Placing._fields)) for body in bodies]
+def _values(record: Record, bodies: tuple[Body, ...]) -> list[Placement]:
+    return [Placement(*(body_in(record, body.name)[field] for field in Placement._fields)) for body in bodies]
 
 
 def _bodies(world: World, ignore: str | Sequence[str]) -> tuple[Body, ...]:

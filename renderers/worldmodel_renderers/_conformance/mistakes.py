@@ -27,7 +27,9 @@ def depth_mistake(depth: np.ndarray, setup: Setup, view: View) -> str:
         return (
             "Nothing was drawn. Wrong handedness? The camera looks along +z, where OpenGL's looks along -z."
         )
-    score, mistake = max((agreement(depth, image), text) for text, image in _suspects(depth, setup, view))
+    score, mistake = max(
+        (agreement(depth, image), text) for text, image in _known_mistakes(depth, setup, view)
+    )
     if score > 0.97:
         return mistake
     wrong = abs(depth - truth["depth"]) > TOLERANCE
@@ -40,7 +42,7 @@ def depth_mistake(depth: np.ndarray, setup: Setup, view: View) -> str:
     return f"Depth is over 1 mm off on {listed}, in a way that matches no single known mistake."
 
 
-def _suspects(depth: np.ndarray, setup: Setup, view: View) -> Iterator[tuple[str, np.ndarray]]:
+def _known_mistakes(depth: np.ndarray, setup: Setup, view: View) -> Iterator[tuple[str, np.ndarray]]:
     def drawn(setup: Setup = setup, **changes: np.ndarray) -> np.ndarray:
         return exact(setup, view._replace(**changes))["depth"]
 

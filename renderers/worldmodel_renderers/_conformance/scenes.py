@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 
 from .. import _formulas as formulas
-from .._geometry import tessellate
 from .._protocol import Images, Setup, View
 from ..shapes import Box, Capsule, Cylinder, Sphere
+from ..shapes._base import tessellate
 
 # The last body is given to the renderer as a mesh, and has a box's exact image.
 SOLIDS = Sphere(0.12), Box((0.3, 0.2, 0.15)), Capsule(0.07, 0.2), Cylinder(0.1, 0.25), Box((0.2, 0.3, 0.25))
@@ -16,23 +16,15 @@ COLORS = np.array(
     [(0.9, 0.1, 0.1), (0.1, 0.9, 0.1), (0.1, 0.1, 0.9), (0.9, 0.1, 0.1), (0.1, 0.1, 0.9)], np.float32
 )
 
-_FORMULAS = (
-    (formulas.sphere_span, formulas.capsule_normal),
-    (formulas.box_span, formulas.box_normal),
-    (formulas.capsule_span, formulas.capsule_normal),
-    (formulas.cylinder_span, formulas.cylinder_normal),
-    (formulas.box_span, formulas.box_normal),
-)
-
 
 def setup_for(channels: tuple[str, ...], floor: bool) -> Setup:
-    """A camera with no symmetry for a mistake to hide behind."""
+    """The camera is asymmetric in every way, so that flips and swaps show."""
     shapes = (*SOLIDS[:MESH], tessellate(SOLIDS[MESH]))
     return Setup(shapes, floor, 128, 96, 130.0, 120.0, 58.3, 51.6, 0.1, 100.0, channels)
 
 
 def view_of(placed: dict[int, tuple[Any, Any, float]]) -> View:
-    """From each present body's position, rotation vector and scale. The rest wait, absent, in full view."""
+    """From each present body's position, rotation vector and scale. The rest are absent, but placed in view."""
     everything = dict.fromkeys(range(len(SOLIDS)), ((0, 0, 0.6), (0, 0, 0), 1.0)) | placed
     return View(
         pose=np.stack([_matrix(position, turn) for position, turn, _ in everything.values()]),
@@ -94,7 +86,7 @@ def exact(setup: Setup, view: View) -> Images:
     if setup.floor:
         depth = formulas.floor_depth(np, origin[2], formulas.dot(axes[2], ray), setup.near, setup.far)
     for body in np.flatnonzero(view.present):
-        span, normal_at = _FORMULAS[body]
+        span, normal_at = formulas.RAY_CASTERS[type(SOLIDS[body])]
         axes, origin = formulas.placement(view.pose[body].astype(float))
         size = formulas.times(formulas.half_extents(SOLIDS[body]), float(view.scale[body]))
         direction = formulas.unrotate(axes, ray)

@@ -9,9 +9,9 @@ import dataclasses
 import jax.numpy as jnp
 import numpy as np
 
-from .._geometry import tessellate
 from .._protocol import Images, Setup, View
 from ..shapes import Mesh
+from ..shapes._base import tessellate
 from .screen import pixel_rays
 from .soft import Edges, soft_surface
 from .surface import surface

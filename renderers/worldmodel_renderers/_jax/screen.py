@@ -1,7 +1,7 @@
-"""Between the camera's frame and the pixels, and a search over the pixels that many small items cover.
+"""Screen-space tools: projection into the window, bounding rectangles, and a z-buffer over many small items.
 
-The search lays the items' rectangles end to end, and walks along them a fixed number of pixels at a time. So its
-work is in proportion to their area, and its memory to items plus pixels.
+The z-buffer, `least`, concatenates the pixels of the items' rectangles, and loops over them in fixed strides. Its
+work is proportional to the rectangles' area, and its memory to items plus pixels.
 """
 
 import math
@@ -14,11 +14,14 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from .._formulas import HUGE, ONE, TINY, Vector, along, minus
+from .. import _formulas as formulas
+from .._formulas import HUGE, TINY, Vector, along, minus
 from .._protocol import Setup, View
 
 STRIDE = 2048
-"""The pixels of rectangles that one turn of the search tests."""
+"""How many pixels one iteration of `least` tests."""
+
+VALUES_IN_GROUP = 2**24
 
 
 def take(table: Any, index: Any) -> Array:
@@ -43,17 +46,12 @@ def pixel_rays(setup: Setup, view: View) -> Vector:
 def ray_through(setup: Setup, view: View, row: Array, col: Array) -> Vector:
     """The ray, with z = 1, through a point of the window."""
     u, v = (col + view.corner[1]).astype(jnp.float32), (row + view.corner[0]).astype(jnp.float32)
-    return (
-        (u - np.float32(setup.cx)) / np.float32(setup.fx),
-        (v - np.float32(setup.cy)) / np.float32(setup.fy),
-        ONE,
-    )
+    return formulas.unproject(setup, u, v)
 
 
 def project(setup: Setup, view: View, point: Vector) -> tuple[Array, Array]:
     """The row and column of the window at which a point beyond the near plane is seen."""
-    inverse = 1 / jnp.maximum(point[2], setup.near)
-    row, col = point[1] * inverse * setup.fy + setup.cy, point[0] * inverse * setup.fx + setup.cx
+    col, row = formulas.project(setup, (point[0], point[1], jnp.maximum(point[2], setup.near)))
     return row - view.corner[0], col - view.corner[1]
 
 
@@ -106,12 +104,35 @@ def least(
 
         before = take(values, pixel)
         values = values.at[pixel].min(value, mode="promise_in_bounds")
-        # Items come in order, so a winner's index is above that of any winner from an earlier turn.
+        # Items come in order, so a winner's index is above that of any winner from an earlier iteration.
         won = (value <= before) & (value == take(values, pixel)) & (value < HUGE)
         return start + STRIDE, values, items.at[pixel].max(jnp.where(won, item, 0), mode="promise_in_bounds")
 
-    # Made like `ends`, so that under shard_map they vary over the same devices from the first turn on.
+    # Made like `ends`, so that under shard_map they vary over the same devices from the first iteration.
     size = math.prod(shape)
     empty = jnp.int32(0), jnp.full_like(ends, HUGE, jnp.float32, size), jnp.full_like(ends, 0, shape=size)
     _, values, items = jax.lax.while_loop(lambda state: countable & (state[0] < ends[-1]), advance, empty)
     return jnp.where(countable, values, jnp.nan).reshape(shape), items.reshape(shape)
+
+
+def in_groups(function: Callable[..., Any], values: int, *args: Any) -> Any:
+    """`function(*args)`, without gradients. It holds about `values` numbers, so `vmap` maps it in small groups."""
+    # A CPU is fastest with one frame in its cache, and an accelerator with as many as it can hold.
+    group = 1 if jax.default_backend() == "cpu" else max(VALUES_IN_GROUP // values, 1)
+
+    @jax.custom_batching.custom_vmap
+    def batch(frames: tuple) -> Any:
+        return jax.lax.map(lambda frame: function(*frame), frames, batch_size=group if group > 1 else None)
+
+    @batch.def_vmap
+    def merge_axes(outer: int, mapped: list, frames: tuple) -> tuple[Any, Any]:
+        frames = jax.tree.map(
+            lambda x, has: x if has else jnp.broadcast_to(x, (outer, *x.shape)), frames, *mapped
+        )
+        inner = jax.tree.leaves(frames)[0].shape[1]
+        merged = batch(jax.tree.map(lambda x: x.reshape(outer * inner, *x.shape[2:]), frames))
+        result = jax.tree.map(lambda x: x.reshape(outer, inner, *x.shape[1:]), merged)
+        return result, jax.tree.map(lambda _: True, result)
+
+    alone = jax.tree.map(lambda x: jax.lax.stop_gradient(x)[None], args)
+    return jax.tree.map(lambda x: x[0], batch(alone))

@@ -16,8 +16,18 @@ from jaxtyping import Array, Bool, Float, Int
 
 from .._formulas import HUGE, TINY, cross, dot, minus
 from .._protocol import Setup, View
-from .groups import in_groups
-from .screen import clipped, least, pixel_grid, pixel_rays, project, ray_through, rectangles, take, vectors
+from .screen import (
+    clipped,
+    in_groups,
+    least,
+    pixel_grid,
+    pixel_rays,
+    project,
+    ray_through,
+    rectangles,
+    take,
+    vectors,
+)
 from .surface import Surface, surface
 from .triangles import Triangles, nearest_faces
 from .visibility import Hits, floor_hits
@@ -25,7 +35,7 @@ from .visibility import Hits, floor_hits
 
 @dataclass(frozen=True)
 class Edges:
-    """Each edge's two vertices, and the two faces beside it with their third vertices. A border has one twice."""
+    """Each edge's two vertices, its two faces, and their third vertices. A boundary edge repeats its face."""
 
     ends: Int[np.ndarray, "edges 2"]
     faces: Int[np.ndarray, "edges 2"]
@@ -74,7 +84,7 @@ def soft_surface(
     row, col = (index[None] for index in pixel_grid(setup.height, setup.width))
     outline = _closest(setup, view, triangles.in_camera(view), edges, edge, row, col)
 
-    # The integral of a tent, whose samples a pixel apart add up to the same wherever the outline falls.
+    # The integral of a tent filter, so that the total coverage does not depend on where the outline falls.
     inset = jnp.where(covered, 1, -1) * jnp.where(
         near_outline, jnp.minimum(outline.distance / softness, 1), 1
     )

@@ -9,19 +9,12 @@ from jaxtyping import Array, Float
 
 from .. import _formulas as formulas
 from .._formulas import HUGE, ONE, SKY, ZERO, Vector, along, dot, times
-from .._geometry import face_planes
 from .._protocol import Setup, View
-from ..shapes import Box, Capsule, Cylinder, Mesh, Sphere
+from ..shapes import Mesh
+from ..shapes._base import face_planes
 from .screen import take, vectors
 from .triangles import Triangles
 from .visibility import Hits
-
-NORMALS = {
-    Box: formulas.box_normal,
-    Sphere: formulas.capsule_normal,
-    Capsule: formulas.capsule_normal,
-    Cylinder: formulas.cylinder_normal,
-}
 
 GRAZING = 1e-3
 """Depth's gradient grows without bound as a ray turns parallel to a surface. It is capped at this cosine."""
@@ -89,7 +82,7 @@ def _normal(setup: Setup, triangles: Triangles | None, hits: Hits, body: Array, 
                 np.concatenate([face_planes(mesh) for mesh in triangles.meshes.values()]), hits.face
             )
         else:
-            new = NORMALS[kind](jnp, point, size)
+            new = formulas.RAY_CASTERS[kind].normal(jnp, point, size)
         chosen = take(np.array([*(other is kind for other in kinds), False]), body)
         x, y, z = (jnp.where(chosen, part, old) for part, old in zip(new, normal, strict=True))
         normal = x, y, z

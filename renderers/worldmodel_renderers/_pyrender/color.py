@@ -3,9 +3,9 @@
 import numpy as np
 
 from .._formulas import FLOOR_GREY, SKY
-from .._geometry import face_planes, tessellate
 from .._protocol import Images, Setup, View
 from ..shapes import Mesh
+from ..shapes._base import face_planes, tessellate
 from .context import pyrender
 from .geometry import floor_below_camera, floor_rings, scaled
 
@@ -51,7 +51,7 @@ class ColorPass:
 
 class _Renderer(pyrender.Renderer):
     def __del__(self) -> None:
-        """Leave everything to the context. pyrender would delete by number from whichever one is current."""
+        """Closing the context frees everything. pyrender would delete these ids from whichever context is current."""
 
 
 def _place(node: pyrender.Node, model: np.ndarray, color: np.ndarray, present: bool) -> None:

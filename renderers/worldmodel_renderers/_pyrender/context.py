@@ -10,7 +10,7 @@ HELP = (
 )
 
 # PyOpenGL reads its platform from the environment once, on import. MuJoCo reads the same variable, and would
-# take a lasting value for the user's choice.
+# mistake a value left there for the user's choice.
 _chosen = os.environ.get("PYOPENGL_PLATFORM")
 os.environ["PYOPENGL_PLATFORM"] = "egl"
 try:

@@ -10,9 +10,9 @@ from pathlib import Path
 
 import numpy as np
 
-from .._geometry import tessellate
 from .._protocol import Images, Setup, View
 from ..shapes import Mesh
+from ..shapes._base import tessellate
 from .context import GL, pyrender
 
 # In the order of the shader's outputs: how each is stored, and how it is read.
@@ -24,7 +24,7 @@ TARGETS = {
 
 
 class GeometryPass:
-    """Lives in an OpenGL context, which frees all that it holds."""
+    """Its OpenGL objects are freed with the context."""
 
     def __init__(self, setup: Setup) -> None:
         self._setup = setup
@@ -118,7 +118,7 @@ def _floor_reach(setup: Setup) -> float:
 
 
 def floor_rings(setup: Setup) -> Mesh:
-    """Squares within squares. One huge square would lose, to clipping, the precision of the part nearby."""
+    """The floor as concentric squares. Clipping one huge square would lose precision near the camera."""
     sizes = np.geomspace(min(1.0, setup.far), _floor_reach(setup), 4)
     corners = np.array([(1, 1, 0), (-1, 1, 0), (-1, -1, 0), (1, -1, 0)])
     ring = np.array([(k, k + 4, (k + 1) % 4 + 4, k, (k + 1) % 4 + 4, (k + 1) % 4) for k in range(4)])

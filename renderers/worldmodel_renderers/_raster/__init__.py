@@ -12,9 +12,9 @@ from contextlib import contextmanager
 
 import numpy as np
 
-from .._geometry import tessellate
 from .._protocol import Images, Setup, View, empty_views, pick
 from ..shapes import Sphere
+from ..shapes._base import tessellate
 from .compiler import prepare
 from .frames import draw_frames
 from .shading import shade_frames
@@ -39,7 +39,7 @@ class Raster:
         self._shaded = "rgb" in setup.channels or "normals" in setup.channels
         self._paint = Paint.of(setup.shapes) if self._shaded else None
         self._threads = threads or _cores()
-        self._helpers = ThreadPoolExecutor(max(self._threads - 1, 1), "raster")
+        self._pool = ThreadPoolExecutor(max(self._threads - 1, 1), "raster")
         self._spare_scratch: list[Scratch] = []
         work = setup.width * setup.height * (4 if self._shaded else 1) + 10 * len(self._bodies.faces)
         self._run = max(RUN // work, 1)
@@ -52,23 +52,23 @@ class Raster:
         with _drawing() as callers:
             threads = max(min(self._threads, _cores() // callers, frames // self._run), 1)
             runs = self._runs(frames, threads)
-            helpers = [self._helpers.submit(self._draw, runs, views, out) for _ in range(threads - 1)]
+            futures = [self._pool.submit(self._draw, runs, views, out) for _ in range(threads - 1)]
             try:
                 self._draw(runs, views, out)
             finally:
-                for helper in helpers:
-                    if not helper.cancel():
-                        helper.result()
+                for future in futures:
+                    if not future.cancel():
+                        future.result()
 
     def close(self) -> None:
-        self._helpers.shutdown()
+        self._pool.shutdown()
 
     def _compile_ahead(self) -> threading.Thread | None:
         kind = "rgb" if self._shaded else "depth", len(self._bodies.faces) > 0
         return prepare(draw_frames, f"import {__name__} as raster; raster._Compiling{kind!r}")
 
     def _runs(self, frames: int, threads: int) -> Iterator[slice]:
-        """Runs of frames for threads to take in turn: long, to share still bodies, but enough to balance."""
+        """Slices of the batch for the threads: long, to draw still bodies once, but enough to balance the load."""
         length = -(-frames // (1 if threads == 1 else 4 * threads))
         if self._shaded:  # the second pass should find the first one's images still in the cache
             length = min(length, max(self._run, 4))

@@ -21,7 +21,7 @@ def draw_frames(
     depths: np.ndarray,
     meshes: MeshScratch | None,
 ) -> None:
-    """Draw what is the same in every frame once, hand it on from frame to frame, and add the rest to each."""
+    """Draw once what is the same in every frame, copy it from frame to frame, and add the rest to each."""
     frames = len(views.pose)
     shared = _find_still(views, floor, is_still)
     for frame in range(frames):
@@ -47,7 +47,7 @@ def draw_frames(
 
 @inlined
 def canvas_of(canvases: Canvas, frame: int) -> Canvas:
-    """One frame's images. One that nobody will read has a single frame, which all of them write over."""
+    """One frame's images. An image that is not needed afterwards has one frame, which is reused."""
     depth, label, face = canvases
     return Canvas(depth[frame % len(depth)], label[frame % len(label)], face[frame % len(face)])
 
@@ -65,7 +65,7 @@ def row_of(table: np.ndarray, row: int) -> tuple:
 
 @inner
 def _find_still(views: View, floor: bool, still: np.ndarray) -> bool:
-    """Mark the bodies that every frame shows alike, and say whether there are any."""
+    """Mark the bodies that are the same in every frame, and say whether there are any."""
     any_still = False
     for body in range(len(still)):
         same = True

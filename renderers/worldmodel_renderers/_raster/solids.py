@@ -18,8 +18,10 @@ from .._formulas import (
     first_seen,
     floor_depth,
     placement,
+    project,
     rotate,
     sphere_span,
+    unproject,
     unrotate,
 )
 from .compiler import inlined, inner, xp
@@ -29,8 +31,7 @@ from .tables import BOX, CAPSULE, LANES, SPHERE, Canvas, Lens
 @inlined
 def ray_through(lens: Lens, row: np.float32, col: np.float32) -> Vector:
     """The ray, with z = 1, through a pixel of the window."""
-    x, y = col + np.float32(lens.left) - lens.cx, row + np.float32(lens.top) - lens.cy
-    return x * (ONE / lens.fx), y * (ONE / lens.fy), ONE
+    return unproject(lens, col + np.float32(lens.left), row + np.float32(lens.top))
 
 
 @inlined
@@ -136,9 +137,9 @@ def _rectangle(
         return 0, 0, 0, 0
     if z_low < lens.near:
         return 0, shape[0], 0, shape[1]
-    u, v = lens.cx - lens.left, lens.cy - lens.top
-    top, bottom = pixels_between(y_low * lens.fy + v - 0.01, y_high * lens.fy + v + 0.01, shape[0])
-    left, right = pixels_between(x_low * lens.fx + u - 0.01, x_high * lens.fx + u + 0.01, shape[1])
+    low, high = project(lens, (x_low, y_low, 1.0)), project(lens, (x_high, y_high, 1.0))
+    top, bottom = pixels_between(low[1] - lens.top - 0.01, high[1] - lens.top + 0.01, shape[0])
+    left, right = pixels_between(low[0] - lens.left - 0.01, high[0] - lens.left + 0.01, shape[1])
     return top, bottom, left, right
 
 

@@ -6,9 +6,9 @@ import numpy as np
 from jaxtyping import Bool, Float32, Int32, Int64, UInt8, UInt32
 
 from .._formulas import half_extents
-from .._geometry import face_planes
 from .._protocol import Setup
 from ..shapes import Box, Capsule, Cylinder, Mesh, Shape, Sphere
+from ..shapes._base import face_planes
 
 BOX, SPHERE, CAPSULE, CYLINDER, MESH = range(5)
 _KINDS = {Box: BOX, Sphere: SPHERE, Capsule: CAPSULE, Cylinder: CYLINDER, Mesh: MESH}

@@ -1,8 +1,8 @@
 """Meshes, rasterised in stages that each leave less work for the next.
 
 In small frames most triangles fall between pixel centres. Each vertex is given its cell of the pixel grid. Back
-faces are dropped, and then triangles whose corners share a row or a column of cells. The rest are tested, many
-to an instruction, against the 4 × 4 pixels at their corner. None of these stages branches. Only a triangle too
+faces are dropped, and then triangles whose corners share a row or a column of cells. The rest are tested with
+SIMD against the 4 × 4 pixels at their corner. None of these stages branches. Only a triangle too
 large for that is filled span by span.
 
 Two triangles evaluate their shared edge to exactly opposite values, so they leave no crack.
@@ -11,7 +11,21 @@ Two triangles evaluate their shared edge to exactly opposite values, so they lea
 import numpy as np
 from numba.cpython.unsafe.numbers import trailing_zeros
 
-from .._formulas import ONE, TINY, ZERO, Value, Vector, along, column, cross, dot, placement, rotate, times
+from .._formulas import (
+    ONE,
+    TINY,
+    ZERO,
+    Value,
+    Vector,
+    along,
+    column,
+    cross,
+    dot,
+    placement,
+    project,
+    rotate,
+    times,
+)
 from .compiler import inlined, inner, xp
 from .solids import pixels_between, wins
 from .tables import BLOCK, Bodies, Canvas, Lens, MeshScratch
@@ -76,7 +90,8 @@ def _project(
         x, y, z = along(position, rotate(axes, (xs[k], ys[k], zs[k])), ONE)
         # A vertex behind the camera is projected too, since u × z and v × z give it back.
         z = xp.where(abs(z) < TINY, TINY, z)
-        us[k], vs[k], depths[k] = x * (ONE / z) * lens.fx + lens.cx, y * (ONE / z) * lens.fy + lens.cy, z
+        us[k], vs[k] = project(lens, (x, y, z))
+        depths[k] = z
 
     clipped = False
     for k in range(count):

@@ -50,10 +50,10 @@ def write_bop(manifest: dict[str, Any], records: Records, out: Path) -> int:
         return view_of(world.restore(scene), camera_pose, Light(), np.zeros(2, np.int32), carrier)[0]
 
     images, targets, left_out = 0, 0, 0
-    misfits: list[Any] = []
+    mismatched: list[Any] = []
     writer: _SceneWriter | None = None
     out.mkdir()
-    with closing(_Painter(setup)) as painter, (out / "test_targets_bop19.json").open("w") as listing:
+    with closing(_FrameRenderer(setup)) as renderer, (out / "test_targets_bop19.json").open("w") as listing:
         for episode, record in records:
             if record["diverged"]:
                 left_out += 1
@@ -61,11 +61,11 @@ def write_bop(manifest: dict[str, Any], records: Records, out: Path) -> int:
             scenes = list(moments(record["scene"]))
             poses = _camera_poses(record.get("camera_pose", np.array(camera.pose)), len(scenes))
             views = View(*map(np.array, views_of(stack(scenes), poses)))
-            writer = writer or _SceneWriter(painter, Models(world.bodies, views.color[0], out / "models"))
+            writer = writer or _SceneWriter(renderer, Models(world.bodies, views.color[0], out / "models"))
             found, fits = writer.write(out / "test" / f"{episode:06}", record, views)
             images += len(scenes)
-            if not fits and not misfits:
-                misfits.append(episode)
+            if not fits and not mismatched:
+                mismatched.append(episode)
             for image, number in found:
                 target = {"scene_id": episode, "im_id": image, "obj_id": number, "inst_count": 1}
                 listing.write(("," if targets else "[") + "\n" + json.dumps(target))
@@ -77,16 +77,16 @@ def write_bop(manifest: dict[str, Any], records: Records, out: Path) -> int:
     _write_json(out / "camera.json", lens | {"depth_scale": FINEST_DEPTH})
     if left_out:
         warnings.warn(f"{left_out:,} episodes had diverged, and are left out", stacklevel=2)
-    if misfits:
+    if mismatched:
         warnings.warn(
-            f"the depth that episode {misfits[0]} stored is not what the config's camera sees of its scenes, so "
+            f"the depth that episode {mismatched[0]} stored is not what the config's camera sees of its scenes, so "
             "the annotations may be wrong. An episode that moves the camera must record a site `camera_pose`.",
             stacklevel=2,
         )
     return images
 
 
-class _Painter:
+class _FrameRenderer:
     """Draws a whole frame, or one body alone on a canvas that reaches an image's size past each edge."""
 
     def __init__(self, setup: Setup) -> None:
@@ -114,12 +114,12 @@ class _Painter:
 
 
 class _SceneWriter:
-    def __init__(self, painter: _Painter, models: Models) -> None:
-        self._painter, self.models = painter, models
+    def __init__(self, renderer: _FrameRenderer, models: Models) -> None:
+        self._renderer, self.models = renderer, models
 
     def write(self, folder: Path, record: dict[str, Any], views: View) -> tuple[list[tuple[int, int]], bool]:
         """Returns the targets, as images and objects, and whether the stored depth fits the scenes."""
-        setup, steps = self._painter.setup, len(views.pose)
+        setup, steps = self._renderer.setup, len(views.pose)
         size = steps, setup.height, setup.width
         stored = {
             "depth": _stored(record, "depth", size, "f"),
@@ -133,7 +133,7 @@ class _SceneWriter:
         cameras, targets, fitting = {}, [], 0
         for step in range(steps):
             view = pick(views, slice(step, step + 1))
-            drawn = self._painter.frame(view)
+            drawn = self._renderer.frame(view)
             depth, rgb = (drawn[name] if video is None else video[step] for name, video in stored.items())
             fitting += _fits(depth, drawn)
             counts, unit = _quantised(depth)
@@ -147,7 +147,7 @@ class _SceneWriter:
             poses[step], infos[step] = [], []  # type: ignore[var-annotated]
             for place, body in enumerate(np.flatnonzero(view.present[0]).tolist()):
                 number = self.models.id_of(body, float(view.scale[0, body]))
-                whole, visible = self._painter.silhouette(view, body), drawn["segmentation"] == body
+                whole, visible = self._renderer.silhouette(view, body), drawn["segmentation"] == body
                 # The canvas's rays round differently, which can matter on an outline.
                 mask = whole[setup.height : 2 * setup.height, setup.width : 2 * setup.width]
                 mask |= visible

@@ -10,12 +10,13 @@ from scipy.spatial import ConvexHull
 from scipy.spatial.distance import cdist
 from scipy.spatial.transform import Rotation
 
-from worldmodel_renderers._geometry import tessellate
-from worldmodel_renderers.shapes import Box, Mesh, Shape, Sphere
+from worldmodel_renderers.shapes._base import Shape, tessellate, vertex_colors
 
 from ..._geometry.bodies import Body
+from ..._geometry.symmetry import Symmetry
 
 MILLIMETRES = 1000  # in a metre
+SPHERE_DIRECTIONS = 300  # every direction is then within 9° of one of them
 
 
 class Models:
@@ -35,20 +36,12 @@ class Models:
             body = self._bodies[index]
             mesh = tessellate(body.shape)
             vertices = mesh.vertices.astype(float) * scale * MILLIMETRES
-            colors = np.round(255 * _vertex_colors(mesh) * self._colors[index]).clip(0, 255).astype(np.uint8)
+            own = np.ones_like(vertices) if (own := vertex_colors(mesh)) is None else own
+            colors = np.round(255 * own * self._colors[index]).clip(0, 255).astype(np.uint8)
             model = trimesh.Trimesh(vertices, mesh.faces, vertex_colors=colors, process=False)
             model.export(self._folder / f"obj_{number:06}.ply", encoding="ascii", vertex_normal=True)
             self.info[number] = {"name": body.name, **_extent(vertices), **_symmetries(body.shape)}
         return self._ids[index, scale]
-
-
-def _vertex_colors(mesh: Mesh) -> np.ndarray:
-    colors = np.ones((len(mesh.vertices), 3)) if mesh.colors is None else mesh.colors
-    if mesh.texture is None or mesh.uv is None:
-        return colors
-    height, width, _ = mesh.texture.shape
-    rows, columns = np.floor([(1 - mesh.uv[:, 1]) * height, mesh.uv[:, 0] * width]).astype(int)
-    return colors * mesh.texture[rows % height, columns % width] / 255
 
 
 def _extent(vertices: np.ndarray) -> dict[str, float]:
@@ -63,23 +56,24 @@ def _extent(vertices: np.ndarray) -> dict[str, float]:
 
 
 def _symmetries(shape: Shape) -> dict[str, list[Any]]:
-    """Those of a primitive. A mesh is taken to have none."""
+    """A shape's symmetry as bop_toolkit reads it: a turn about one continuous axis, after one discrete turn.
 
-    def about(*axes: Sequence[int]) -> list[dict[str, Any]]:
-        return [{"axis": list(axis), "offset": [0, 0, 0]} for axis in axes]
+    That cannot state all the rotations of a sphere. They are approximated by any turn about z, after one that takes
+    one of many evenly spread directions to z.
+    """
+    symmetry = Symmetry.of(shape)
+    turns = _turns_to_z() if symmetry.spins == 3 else Rotation.from_quat(symmetry.turns, scalar_first=True)
+    matrices = np.tile(np.eye(4), (len(turns), 1, 1))
+    matrices[:, :3, :3] = turns.as_matrix().round(12)
+    found = {
+        "symmetries_continuous": [{"axis": [0, 0, 1], "offset": [0, 0, 0]}] if symmetry.spins else [],
+        "symmetries_discrete": matrices[turns.magnitude() > 1e-9].reshape(-1, 16).tolist(),
+    }
+    return {key: entries for key, entries in found.items() if entries}
 
-    def flat(turn: np.ndarray) -> list[float]:
-        matrix = np.eye(4)
-        matrix[:3, :3] = turn
-        return matrix.ravel().tolist()
 
-    match shape:
-        case Mesh():
-            return {}
-        case Sphere():
-            return {"symmetries_continuous": about((1, 0, 0), (0, 1, 0), (0, 0, 1))}
-        case Box(size):
-            turns = Rotation.create_group("O").as_matrix().round()
-            kept = [turn for turn in turns if np.allclose(abs(turn) @ size, size) and turn.trace() < 3]
-            return {"symmetries_discrete": [flat(turn) for turn in kept]}
-    return {"symmetries_continuous": about((0, 0, 1)), "symmetries_discrete": [flat(np.diag([1, -1, -1]))]}
+def _turns_to_z() -> Rotation:
+    """The rotations that take each point of a Fibonacci lattice on the sphere to z."""
+    index = np.arange(SPHERE_DIRECTIONS)
+    azimuth, polar = index * np.pi * (3 - np.sqrt(5)), np.arccos(1 - (2 * index + 1) / SPHERE_DIRECTIONS)
+    return Rotation.from_euler("zy", -np.column_stack([azimuth, polar]))

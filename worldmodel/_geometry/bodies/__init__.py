@@ -1,4 +1,4 @@
-"""Bodies: their shapes, how their mass is spread, and what they collide as."""
+"""Bodies: their shapes, mass properties and colliders."""
 
 from .body import Body
 from .hulls import Collider, Hull

@@ -1,17 +1,18 @@
 """A rigid body: a named shape with default physical values."""
 
+import dataclasses
 import os
 import warnings
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from pathlib import Path
-from typing import Literal, Self, TypedDict, Unpack
+from typing import Any, Literal, Self, TypedDict, Unpack, get_type_hints
 
 from worldmodel_renderers.shapes import Box, Capsule, Cylinder, Shape, Sphere
+from worldmodel_renderers.shapes._base import MassProperties, Primitive, mass_properties
 
 from ..._runtime import checks
-from .hulls import Collider, convex_parts, exact_hull, simple_hull
-from .solids import Solid, mesh_solid, primitive_solid
+from .hulls import Collider, collider_of, convex_parts, exact_hull, simple_hull
 
 WATER_DENSITY = 1000.0  # kg/m³
 
@@ -33,11 +34,13 @@ class Properties(TypedDict, total=False):
 class Body:
     """A rigid body. Make one with `Body.box`, `sphere`, `capsule`, `cylinder` or `mesh`.
 
+    `Body(name, shape)` takes any primitive of `worldmodel_renderers.shapes`.
+
     The physical values are defaults, which `World.scene` can override for each sample.
 
     Attributes:
         mass: In kg. By default the body has the density of water.
-        center_of_mass: In the body's own frame. By default it is that of the shape at even density. Giving it
+        center_of_mass: In the body's own frame. By default it is that of the shape at uniform density. Giving it
             does not change the inertia.
         friction: Coulomb's coefficient. Two touching bodies use the higher one.
         rolling_friction: The torque that resists rolling, per unit of normal force, in metres.
@@ -50,8 +53,9 @@ class Body:
 
     name: str
     shape: Shape
-    _solid: Solid = field(repr=False)
-    _colliders: tuple[Collider, ...] = field(repr=False)
+    # Computed from a primitive, and given with a mesh.
+    _solid: MassProperties = field(default=None, repr=False)  # type: ignore[assignment]
+    _colliders: tuple[Collider, ...] = field(default=(), repr=False)
     _: KW_ONLY
     mass: float | None = None
     center_of_mass: Sequence[float] | None = None
@@ -68,39 +72,42 @@ class Body:
         if self.fixed and self.actuated:
             raise ValueError(f"body {self.name!r} cannot be both fixed and actuated")
         of = f"of body {self.name!r}"
+        if isinstance(self.shape, Primitive):
+            shape = _checked_dimensions(self.shape, of)
+            self._set(shape=shape, _solid=shape._mass_properties(), _colliders=(collider_of(shape),))
+        elif self._solid is None:
+            raise TypeError(
+                f"the shape {of} must be a primitive, not {self.shape!r}. For a mesh, use Body.mesh."
+            )
         center = self._solid.center if self.center_of_mass is None else self.center_of_mass
-        plain = {
-            "mass": None if self.mass is None else checks.positive(f"mass {of}", self.mass),
-            "center_of_mass": checks.triple(f"center_of_mass {of}", center),
-            "friction": checks.number(f"friction {of}", self.friction, 0),
-            "rolling_friction": checks.number(f"rolling_friction {of}", self.rolling_friction, 0),
-            "restitution": checks.number(f"restitution {of}", self.restitution, 0, 1),
-            "color": None if self.color is None else checks.triple(f"color {of}", self.color, 0, 1),
-        }
-        for name, value in plain.items():
-            object.__setattr__(self, name, value)
+        self._set(
+            mass=None if self.mass is None else checks.positive(f"mass {of}", self.mass),
+            center_of_mass=checks.triple(f"center_of_mass {of}", center),
+            friction=checks.number(f"friction {of}", self.friction, 0),
+            rolling_friction=checks.number(f"rolling_friction {of}", self.rolling_friction, 0),
+            restitution=checks.number(f"restitution {of}", self.restitution, 0, 1),
+            color=None if self.color is None else checks.triple(f"color {of}", self.color, 0, 1),
+        )
 
     @classmethod
     def box(cls, name: str, size: Sequence[float], **properties: Unpack[Properties]) -> Self:
         """A box with the full edge lengths `size`."""
-        label = f"size of body {name!r}"
-        x, y, z = (checks.positive(f"each part of {label}", edge) for edge in checks.triple(label, size))
-        return cls._primitive(name, Box((x, y, z)), properties)
+        return cls(name, Box(size), **properties)  # type: ignore[arg-type]
 
     @classmethod
     def sphere(cls, name: str, radius: float, **properties: Unpack[Properties]) -> Self:
-        """A ball."""
-        return cls._primitive(name, Sphere(*_lengths(name, radius=radius)), properties)
+        """A sphere, centred on the body's origin."""
+        return cls(name, Sphere(radius), **properties)
 
     @classmethod
     def capsule(cls, name: str, radius: float, length: float, **properties: Unpack[Properties]) -> Self:
-        """A shaft of `length` along z, with half a ball on each end."""
-        return cls._primitive(name, Capsule(*_lengths(name, radius=radius, length=length)), properties)
+        """A cylinder of `length` along z, with a hemisphere on each end."""
+        return cls(name, Capsule(radius, length), **properties)
 
     @classmethod
     def cylinder(cls, name: str, radius: float, length: float, **properties: Unpack[Properties]) -> Self:
         """A cylinder of `length` along z."""
-        return cls._primitive(name, Cylinder(*_lengths(name, radius=radius, length=length)), properties)
+        return cls(name, Cylinder(radius, length), **properties)
 
     @classmethod
     def mesh(
@@ -128,12 +135,13 @@ class Body:
         """
         from .mesh_files import read_mesh  # trimesh takes a second to import
 
-        mesh, remarks = read_mesh(Path(path), *_lengths(name, scale=scale), up=up, center=center)
+        scale = checks.positive(f"scale of body {name!r}", scale)
+        mesh, remarks = read_mesh(Path(path), scale, up=up, center=center)
         for remark in remarks:
             warnings.warn(f"{path}: {remark}", stacklevel=2)
         filled = mesh if mesh.closed else exact_hull(mesh.vertices)
         colliders = convex_parts(mesh) if concave else (simple_hull(mesh.vertices),)
-        return cls(name, mesh, mesh_solid(filled.vertices, filled.faces), colliders, **properties)
+        return cls(name, mesh, mass_properties(filled.vertices, filled.faces), colliders, **properties)
 
     @property
     def volume(self) -> float:
@@ -145,10 +153,21 @@ class Body:
         """The quaternion that turns the body's x, y and z into the axes that `Scene.inertia` refers to."""
         return self._solid.axes
 
-    @classmethod
-    def _primitive(cls, name: str, shape: Box | Sphere | Capsule | Cylinder, properties: Properties) -> Self:
-        return cls(name, shape, primitive_solid(shape), (shape,), **properties)
+    def _set(self, **values: Any) -> None:
+        for name, value in values.items():
+            object.__setattr__(self, name, value)
 
 
-def _lengths(body: str, **lengths: float) -> list[float]:
-    return [checks.positive(f"{name} of body {body!r}", value) for name, value in lengths.items()]
+def _checked_dimensions(shape: Any, of: str) -> Primitive:
+    """A copy of a primitive whose fields are plain positive numbers, so that it is hashable."""
+    types, checked = get_type_hints(type(shape)), dict[str, Any]()
+    for name in (dimension.name for dimension in dataclasses.fields(shape)):
+        label, value = f"{name} {of}", getattr(shape, name)
+        if types[name] is int:
+            checked[name] = checks.count(label, value)
+        elif types[name] is float:
+            checked[name] = checks.positive(label, value)
+        else:
+            parts = checks.triple(label, value)
+            checked[name] = tuple(checks.positive(f"each part of {label}", part) for part in parts)
+    return dataclasses.replace(shape, **checked)

@@ -1,14 +1,18 @@
-"""The convex shapes that stand in for a mesh in collisions."""
+"""Colliders: the convex shapes that a body collides as. Each is an exact primitive or a convex hull."""
 
+import functools
 import json
 from dataclasses import dataclass
 from importlib.metadata import version
+from types import ModuleType
+from typing import Any, get_args
 
 import numpy as np
 from numpy.typing import NDArray
 from scipy.spatial import ConvexHull
 
-from worldmodel_renderers.shapes import Box, Capsule, Cylinder, Mesh, Sphere
+from worldmodel_renderers.shapes._base import Mesh, Primitive, tessellate
+from worldmodel_renderers.shapes._exact import Exact
 
 from ..._runtime.cache import Cache
 
@@ -24,7 +28,10 @@ TOLERANCE = 1e-3
 
 @dataclass(frozen=True, eq=False)
 class Hull:
-    """A convex polyhedron in its body's frame: corners, and triangles that wind outwards."""
+    """A convex polyhedron in its body's frame: corners, and triangles that wind outwards.
+
+    It has `_support` and `_signed_distance`, as the exact primitives do.
+    """
 
     vertices: NDArray[np.float64]
     faces: NDArray[np.int32]
@@ -32,8 +39,40 @@ class Hull:
     def __repr__(self) -> str:
         return f"Hull({len(self.vertices)} vertices)"
 
+    def _support(self, xp: ModuleType, directions: Any) -> Any:
+        return xp.matmul(directions, self.vertices.T, precision="highest").max(axis=-1)
 
-Collider = Box | Sphere | Capsule | Cylinder | Hull
+    def _signed_distance(self, xp: ModuleType, point: Any) -> Any:
+        """From outside, the nearest point is on an edge, or on a face that `point` lies straight above."""
+        corners = self.vertices[self.faces]
+        edges = np.roll(corners, -1, axis=1) - corners
+        offsets, heights = point[None, None] - corners, self.heights(point)
+        along = xp.clip((offsets * edges).sum(axis=-1) / (edges**2).sum(axis=-1), 0, 1)
+        to_edges = xp.linalg.norm(offsets - along[..., None] * edges, axis=-1).min()
+        inwards = np.cross(self._normals()[:, None], edges)
+        above = ((offsets * inwards).sum(axis=-1) > 0).all(axis=1) & (heights > 0)
+        outside = xp.minimum(to_edges, xp.where(above, heights, np.inf).min())
+        return xp.where(heights.max() > 0, outside, heights.max())
+
+    def heights(self, point: Any) -> Any:
+        """How far a point lies above each face's plane."""
+        return ((point[None] - self.vertices[self.faces[:, 0]]) * self._normals()).sum(axis=1)
+
+    def _normals(self) -> np.ndarray:
+        a, b, c = np.moveaxis(self.vertices[self.faces], 1, 0)
+        normals = np.cross(b - a, c - a)
+        return normals / np.maximum(np.linalg.norm(normals, axis=1, keepdims=True), np.finfo(float).tiny)
+
+
+Collider = Exact | Hull
+
+
+@functools.lru_cache(maxsize=1024)
+def collider_of(shape: Primitive) -> Collider:
+    """The shape itself if the solvers have it as a primitive, and otherwise the convex hull of its triangles."""
+    if type(shape) in get_args(Exact):
+        return shape  # type: ignore[return-value]
+    return simple_hull(tessellate(shape).vertices)
 
 
 def exact_hull(points: NDArray[np.floating]) -> Hull:

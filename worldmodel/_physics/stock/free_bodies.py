@@ -22,7 +22,7 @@ from .system import FreeBodySystem
 
 LONGEST_SUBSTEP = 0.002
 
-# Absent bodies wait this many metres up, one above the other, where they meet nothing.
+# Absent bodies are moved this many metres up, one above the other, where they touch nothing.
 PARKING = 1000.0
 
 KNOWN_FAULTS = {
@@ -37,7 +37,7 @@ class StockPipeline:
     def __init__(
         self, name: str, bodies: Sequence[Body], *, dt: float, gravity: Sequence[float], floor: bool
     ) -> None:
-        _check_fit(name, bodies)
+        _check_supported(name, bodies)
         self._name, self._substeps = name, substeps(dt, LONGEST_SUBSTEP)
         self._timestep = dt / self._substeps
         self._built = FreeBodySystem(
@@ -60,7 +60,7 @@ class StockPipeline:
         present = scene.present[:, None]
         poses = jnp.where(present, scene.pose, parked)
         system = built.with_values(scene, poses)
-        # A rolling resistance that is silently ignored would be worse than an episode flagged as diverged.
+        # These pipelines have no rolling friction. NaN flags the episode as diverged, so it is not silently ignored.
         force = jnp.where(scene.rolling_friction[:, None] > 0, jnp.nan, force)
 
         # A free joint has its linear velocity in the world frame, and its angular velocity in its own.
@@ -104,7 +104,7 @@ class StockPipeline:
         return motion._replace(qpos=after.q, qvel=after.qd), brax.contact.get(system, before.x)
 
 
-def _check_fit(name: str, bodies: Sequence[Body]) -> None:
+def _check_supported(name: str, bodies: Sequence[Body]) -> None:
     """Refuse what a pipeline cannot do, and warn of what it is known to get wrong."""
     if all(body.fixed for body in bodies):
         raise ValueError(f"physics={name!r} needs at least one body that is not fixed")

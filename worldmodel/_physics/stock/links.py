@@ -6,10 +6,9 @@ import mujoco
 import numpy as np
 import trimesh
 
-from worldmodel_renderers.shapes import Mesh
+from worldmodel_renderers.shapes._base import MassProperties, Mesh
 
 from ..._geometry.bodies import Body
-from ..._geometry.bodies.solids import Solid
 from .model_files import HIDDEN_GROUP, Geom
 
 # A body needs some mass, even where a link only carries a shape.
@@ -35,7 +34,7 @@ def link_bodies(model: mujoco.MjModel) -> dict[int, Body]:
 
         mass = max(float(model.body_mass[link]), NO_MASS)
         moments = np.maximum(model.body_inertia[link] / mass, NO_MASS)
-        solid = Solid(
+        solid = MassProperties(
             abs(whole.volume), tuple(moments), tuple(model.body_ipos[link]), tuple(model.body_iquat[link])
         )
         friction, fixed = model.geom_friction[geoms, 0].max(), bool(model.body_weldid[link] == 0)

@@ -23,7 +23,7 @@ TOUCH = 1e-4
 
 
 class Motion(NamedTuple):
-    """All that one substep hands to the next. XLA then drops the rest of mjx's large state."""
+    """The state that is carried between substeps. XLA then drops the rest of mjx's large state."""
 
     qpos: Array
     qvel: Array
@@ -33,7 +33,7 @@ class Motion(NamedTuple):
 
 @contextmanager
 def brax_settings() -> Iterator[None]:
-    """Trace brax under the settings that it needs, without its notices to its own maintainers."""
+    """Trace brax under the settings that it needs, without its deprecation warnings."""
     with (
         warnings.catch_warnings(action="ignore", category=DeprecationWarning),
         jax.numpy_rank_promotion("allow"),

@@ -2,7 +2,7 @@
 
 Each movable body is a link whose frame sits at its centre of mass, along its principal axes. A fixed body is
 a set of geoms of the world. Every contact is an explicit pair, and every link has a floor plane of its own,
-because MuJoCo's rules for mixing two geoms' values are not ours.
+because MuJoCo combines two geoms' friction and restitution by other rules than worldmodel.
 """
 
 import itertools
@@ -169,7 +169,7 @@ def _geom_shape(spec: mujoco.MjSpec, collider: Collider) -> dict[str, object]:
 
 
 def prism(radius: float, length: float) -> Hull:
-    """The polyhedron that stands in for a cylinder."""
+    """A cylinder approximated by a polyhedron."""
     angles = np.linspace(0, 2 * np.pi, PRISM_SIDES, endpoint=False)
     corners = [(radius * np.cos(a), radius * np.sin(a), z * length / 2) for a in angles for z in (-1, 1)]
     return exact_hull(np.array(corners))
