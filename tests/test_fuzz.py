@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import trimesh
 from PIL import Image
 
 import worldmodel as wm
@@ -59,7 +60,16 @@ camera: {eye: [0, -1, 1], target: [0, 0, 0], width: 8, height: 8, fov: 45}
 world: {dt: 0.04, gravity: 9.81}
 parameters: {steps: 3}
 """
+BOX = trimesh.creation.box((0.1, 0.2, 0.3))
+MESHES = {
+    "box.obj": BOX.export(file_type="obj").encode(),
+    "box.ply": BOX.export(file_type="ply"),
+    "text.ply": BOX.export(file_type="ply", encoding="ascii"),
+    "box.stl": BOX.export(file_type="stl"),
+    "box.glb": BOX.export(file_type="glb"),
+}
 READERS = {
+    **{name: (content, lambda path: wm.Body.mesh("box", path)) for name, content in MESHES.items()},
     "tracks.csv": (TRACKS, wm.recordings.read_tracks),
     "camera.yaml": (OPENCV, wm.recordings.read_camera),
     "camera.json": (

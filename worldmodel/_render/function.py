@@ -9,12 +9,12 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 from jaxtyping import Array
-from worldmodel_renderers._geometry import decimate
 
 from worldmodel_renderers import Setup, View
 from worldmodel_renderers._host import Batched, check_options, is_traced
 from worldmodel_renderers._protocol import CHANNELS, Images, Traits
 from worldmodel_renderers._registry import Backend, find, name_of
+from worldmodel_renderers.shapes._base import decimate
 
 from .._geometry.camera import Camera
 from .._geometry.scene import Scene

@@ -56,7 +56,7 @@ def clearance(
     """The least gap in metres between the bodies and a ball that follows `path`. It is negative if they overlap.
 
     Row `t` of `path` (rows, 3) is where the ball's centre is in row `t` of the record. Between rows the ball and
-    the bodies move evenly, and that time counts too. The floor is not an obstacle.
+    the bodies move at constant velocity, and that time counts too. The floor is not an obstacle.
     """
     bodies, path = _bodies(world, ignore), _coordinates("path", path)
     radius = checks.number("radius", radius, 0)
@@ -85,7 +85,7 @@ def obstructed(
 def visibility(
     render: Renderer, body: str, camera_pose: ArrayLike | None = None
 ) -> Callable[[Record], Float[Array, "*rows"]]:
-    """For each row, the share of the body's pixels that no other body hides. It is 0 out of the picture."""
+    """For each row, the share of the body's pixels that no other body hides. It is 0 outside the image."""
     if not isinstance(render, Renderer):
         raise TypeError(
             f"visibility takes a Renderer first, which wm.renderer makes, not a {type(render).__name__}"

@@ -133,12 +133,12 @@ class Body:
                 extra.
             properties: See `Body`.
         """
-        from .mesh_files import read_mesh  # trimesh takes a second to import
+        from ..meshes import read_mesh  # trimesh takes a second to import
 
         scale = checks.positive(f"scale of body {name!r}", scale)
-        mesh, remarks = read_mesh(Path(path), scale, up=up, center=center)
-        for remark in remarks:
-            warnings.warn(f"{path}: {remark}", stacklevel=2)
+        mesh, notes = read_mesh(Path(path), scale, up=up, center=center)
+        for note in notes:
+            warnings.warn(f"{path}: {note}", stacklevel=2)
         filled = mesh if mesh.closed else exact_hull(mesh.vertices)
         colliders = convex_parts(mesh) if concave else (simple_hull(mesh.vertices),)
         return cls(name, mesh, mass_properties(filled.vertices, filled.faces), colliders, **properties)

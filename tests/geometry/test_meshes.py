@@ -1,8 +1,7 @@
-"""Mass properties against MuJoCo's, and mesh files as people really have them."""
+"""Meshes of any format: their mass properties, frames, faults, side files and hulls."""
 
 import warnings
 
-import mujoco
 import numpy as np
 import pytest
 import trimesh
@@ -33,24 +32,6 @@ def saved(mesh, folder, name="thing.obj"):
 def inertia_tensor(body):
     axes = wm.pose.rotation_matrix(np.array(body.principal_axes))
     return axes @ np.diag(wm.World([body]).scene(wm.pose.make()[None]).inertia[0]) @ axes.T
-
-
-@pytest.mark.parametrize(
-    ("body", "geom"),
-    [
-        (wm.Body.box("b", (0.2, 0.4, 0.6)), 'type="box" size=".1 .2 .3"'),
-        (wm.Body.sphere("b", 0.3), 'type="sphere" size=".3"'),
-        (wm.Body.capsule("b", 0.1, 0.5), 'type="capsule" size=".1 .25"'),
-        (wm.Body.cylinder("b", 0.1, 0.5), 'type="cylinder" size=".1 .25"'),
-    ],
-)
-def test_primitives_have_mujocos_mass_and_inertia(body, geom):
-    model = mujoco.MjModel.from_xml_string(
-        f"<mujoco><worldbody><body><geom {geom}/></body></worldbody></mujoco>"
-    )
-    scene = wm.World([body]).scene(wm.pose.make()[None])
-    np.testing.assert_allclose(scene.mass, model.body_mass[1:], rtol=1e-5)
-    np.testing.assert_allclose(scene.inertia, model.body_inertia[1:], rtol=1e-5)
 
 
 @pytest.mark.parametrize("name", ["a.obj", "a.ply", "a.STL", "a.glb", "a.gltf", "tasse à café.obj"])
@@ -156,7 +137,8 @@ def test_each_part_keeps_its_look_in_the_merged_texture(tmp_path):
     mesh = load(saved(trimesh.Scene([painted, blue]), tmp_path, "parts.glb"))[0].shape
     column, row = (mesh.uv * len(mesh.texture)).astype(int).T
     x, _, z = mesh.vertices.T
-    np.testing.assert_array_equal(mesh.texture[::-1][row, column].argmax(axis=1), np.where(x > 1, 2, z < 0))
+    shown = mesh.texture[::-1][row, column] * mesh.colors
+    np.testing.assert_array_equal(shown, 255 * np.eye(3)[np.where(x > 1, 2, z < 0)])
 
 
 @pytest.mark.parametrize(
@@ -167,6 +149,7 @@ def test_each_part_keeps_its_look_in_the_merged_texture(tmp_path):
         ("a.obj", "v 1 1 1\nv 1 1 1\nv 1 1 1\nf 1 2 3\n", "no size"),
         ("a.ply", "hello", "cannot be read as PLY"),
         ("a.glb", "glTF", "cannot be read as GLB"),
+        ("a.stl", "version https://git-lfs.github.com/spec/v1", "git lfs pull"),
         ("a.fbx", "", "use obj, ply, stl, glb, gltf"),
     ],
 )
@@ -203,10 +186,3 @@ def test_a_ball_drops_into_a_concave_bowl_whose_parts_are_cached(tmp_path, monke
     assert [hull.vertices.tolist() for hull in again._colliders] == [
         hull.vertices.tolist() for hull in bowl._colliders
     ]
-
-
-def test_the_centre_of_mass_can_be_given():
-    assert wm.Body.sphere("ball", 0.1).center_of_mass == (0, 0, 0)
-    assert wm.Body.sphere("ball", 0.1, center_of_mass=np.array([0, 0, 0.02])).center_of_mass == (0, 0, 0.02)
-    with pytest.raises(ValueError, match="center_of_mass of body 'ball' must be three numbers"):
-        wm.Body.sphere("ball", 0.1, center_of_mass=(0, 0.02))
