@@ -251,7 +251,7 @@ def kills(count=20):
     assert run("broken").exitcode == 0
     assert digests("broken") == digests("whole")
     print(
-        f"killed {count} times, with {reached} of {shards()} shards finished: the same bytes as an unbroken run"
+        f"killed {count} times, with {reached} of {shards()} shards finished: the same bytes as an uninterrupted run"
     )
 
 

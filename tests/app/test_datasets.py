@@ -167,9 +167,12 @@ def test_show_never_runs_the_configs_code(run, monkeypatch):
         assert animation.n_frames == 2
 
 
-def test_tabletop_drops_its_bodies_onto_the_floor_in_colour(run):
-    options = "--set", "parameters.steps=30", "--set", "parameters.action_noise=1e-3"
-    assert run("simulate", "tabletop", "--episodes", 8, "--out", "out", *options).status == 0
+def test_tabletop_drops_its_bodies_onto_the_floor_in_colour(run, monkeypatch):
+    """The command is the first in docs/configs.md, so that the two tests share one compiled program."""
+    command = (
+        "simulate tabletop --episodes 8 --out out --seed 1 --set camera.width=96 --set parameters.steps=30"
+    )
+    assert run(*command.split()).status == 0
     episodes = wm.stack(wm.store.open("out"))
     assert not episodes["diverged"].any()
     for name in ("crate", "robot"):
@@ -177,6 +180,7 @@ def test_tabletop_drops_its_bodies_onto_the_floor_in_colour(run):
     red, green, _ = np.moveaxis(episodes["rgb"][:, 0].astype(int), -1, 0)
     assert ((red > 2 * green) & (red > 60)).any(axis=(1, 2)).sum() >= 6  # the mug
 
+    monkeypatch.setattr("worldmodel._app.report.pictures.MAX_FRAMES", 2)  # only the sheet is checked here
     assert run("show", "out", "--out", "pictures").status == 0
     with Image.open("pictures/contact_sheet.png") as sheet:
         assert len(sheet.getcolors(10**6)) > 1000

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from worldmodel._runtime.files import FolderUpdate
+from worldmodel._runtime.files import FolderUpdate, write_file_lists
 
 EXPERIMENT = """
 from dataclasses import dataclass
@@ -161,3 +161,9 @@ def test_a_sweep_that_overwrites_keeps_the_old_one_until_it_has_finished(command
     assert {name: data for name, data in contents().items() if not name.startswith(".")} == before
     Path("fail-8").unlink()
     assert (command(OTHER_SWEEP, "--overwrite").status, calls()) == (0, "123" + "78" + "8")
+
+
+def test_a_shorter_sweep_that_was_recovered_is_not_taken_for_this_one(command):
+    command("--set=sweep.parameters.a=[1,2]")
+    write_file_lists(Path("out/.worldmodel-journal.json"), add=[], remove=[])  # killed at the very end
+    assert "already holds a run" in command(SWEEP).err

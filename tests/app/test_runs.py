@@ -1,4 +1,4 @@
-"""`worldmodel run`, on an experiment of a user's own whose answer is known."""
+"""`worldmodel run`, on an experiment of a user's own. tests/released has one that runs inference."""
 
 import json
 import os
@@ -16,9 +16,8 @@ EXPERIMENT = """
 from dataclasses import dataclass
 from pathlib import Path
 
+import jax
 import numpy as np
-import numpyro
-import numpyro.distributions as dist
 from matplotlib.figure import Figure
 
 import worldmodel as wm
@@ -29,12 +28,10 @@ class Data:
     reading: Path
 
 
-def model():
-    numpyro.sample("reading", dist.Normal(numpyro.sample("$x_$", dist.Normal()), 1))
-
-
 def run(key, method, data: Data, offset: float = 0.0, label: str = "1e3"):
-    posterior = wm.infer(model, {"reading": float(data.reading.read_text()) + offset}, method, key=key)
+    noise = np.random.default_rng(np.asarray(jax.random.key_data(key))).normal(size=method.particles)
+    draws = (float(data.reading.read_text()) + offset) / 2 + noise * 0.5**0.5
+    posterior = wm.Posterior({"$x_$": draws}, diagnostics={"method": type(method).__name__})
     depth, figure = np.linspace(1, 2, 3 * 8 * 12).reshape(3, 8, 12), Figure()
     figure.add_subplot().plot([0, 1])
     return wm.Result(

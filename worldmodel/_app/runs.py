@@ -84,7 +84,7 @@ def sweep_to_folder(
 
     with _updating(folder) as update:
         conflict, finished = _sweep_conflict(folder, configs), _is_finished(folder)
-        if update.recovered and finished and not conflict:
+        if update.recovered and finished and not conflict and len(_run_folders(folder)) == len(runs):
             return  # the same command was killed while it moved its files in
         if (conflict or finished) and not overwrite:
             held = "already holds a run" if finished else f"holds part of another run ({conflict})"
