@@ -1,6 +1,6 @@
 """100,000 episodes in one process, in 100 rounds that each make a renderer and close it (Linux only).
 
-A new renderer makes a new episode, so every round also traces and loads a program, and should leave none behind.
+Each round traces and loads a program of its own, which should go with its renderer.
 """
 
 import argparse

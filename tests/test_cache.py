@@ -23,7 +23,7 @@ def home(tmp_path, monkeypatch):
 
 
 def shifted(by, factor=2.0):
-    """A new function each time, so that nothing in this process remembers it. `by` is known only to the host."""
+    """A new host function each time, so that only the disk can hold its program. `by` is known only to the host."""
     host = wm.host_function(lambda x: x + np.float32(by), jax.ShapeDtypeStruct((), np.float32))
     return wm.batching.vmap(lambda x: factor * host(x))(np.arange(4, dtype=np.float32)).tolist()
 
@@ -33,11 +33,11 @@ def files():
 
 
 def test_this_jaxlib_takes_the_options_for_every_kind_of_work(monkeypatch):
-    monkeypatch.setattr(programs, "_effort_is_chosen", lambda: False)  # as it is outside this suite
+    monkeypatch.setattr(programs, "_level_is_chosen", lambda: False)  # as it is outside this suite
     rows = np.arange(4, dtype=np.float32)
     for work in programs.Work:
-        lowered = jax.jit(lambda x: 2 * x + 1).lower(rows)
-        assert programs.compile_cached(lowered, jax.devices("cpu")[0], work)(rows).tolist() == [1, 3, 5, 7]
+        program = programs.compiled(jax.jit(lambda x: 2 * x + 1), [rows], work=work)
+        assert program(rows).tolist() == [1, 3, 5, 7]
 
 
 def test_a_stored_program_calls_the_host_function_of_today():
@@ -121,10 +121,10 @@ def test_readers_see_a_whole_entry_while_others_write_it():
 
 def test_the_entry_unused_for_longest_is_dropped(monkeypatch):
     monkeypatch.setattr(cache, "MOST_BYTES", 2500)
-    for recipe in (b"used", b"unused"):
-        CACHE.put(recipe, bytes(1000))
+    for key in (b"used", b"unused"):
+        CACHE.put(key, bytes(1000))
     for path in CACHE.folder.iterdir():
         os.utime(path, (0, 0))
     CACHE.get(b"used")
     CACHE.put(b"new", bytes(1000))
-    assert [CACHE.get(recipe) is not None for recipe in (b"used", b"unused", b"new")] == [True, False, True]
+    assert [CACHE.get(key) is not None for key in (b"used", b"unused", b"new")] == [True, False, True]

@@ -54,7 +54,7 @@ def test_nested_vmaps_on_any_axis_match_jax(lift):
 def test_scan_inside_shard_map_with_large_shards(lift):
     double = lift(lambda x, factor: x * factor)
     # With over a megabyte for each device, jax.pure_callback deadlocks.
-    rows = 200_000 if double._batched else 8
+    rows = 200_000 if double._host._batched else 8
     mesh = jax.make_mesh((2,), ("batch",))
 
     def thrice(x):

@@ -1,6 +1,5 @@
 """`vmap` and `pairwise`, against NumPy and `jax.vmap`."""
 
-import gc
 from dataclasses import dataclass, field
 
 import jax
@@ -9,7 +8,8 @@ import numpy as np
 import pytest
 
 import worldmodel as wm
-from worldmodel.batching import _vmap, pairwise, vmap
+from worldmodel._runtime import chunks
+from worldmodel.batching import pairwise, vmap
 
 RANDOM = np.random.default_rng(0)
 X, Y = RANDOM.normal(size=(13, 3)).astype("f4"), RANDOM.normal(size=(5, 3)).astype("f4")
@@ -105,34 +105,11 @@ def test_a_constructor_maps_over_keys():
     assert keys[12] == jax.random.fold_in(KEYS[12], 1)
 
 
-def test_it_compiles_once_and_not_for_new_arrays_or_sizes():
-    traces = []
-
-    def fn(x, shift):
-        traces.append(None)
-        return x + shift
-
-    vmap(fn, (0, None), chunk=4)(X, Y[0])
-    traces.clear()
-    np.testing.assert_array_equal(vmap(fn, (0, None), chunk=4)(Y, Y[1]), Y + Y[1])
-    assert vmap(fn, (0, None), chunk=4)(Y[:0], Y[1]).shape == (0, 3)
-    assert traces == []
-
-
-def test_a_program_goes_when_its_function_does():
-    def kept():
-        gc.collect()
-        return len(_vmap._programs._entries)
-
-    def fn(x):
-        return x + 1
-
-    _vmap._programs._entries.clear()
-    vmap(fn)(X)
-    vmap(lambda x: x + 2)(X)
-    assert kept() == 1
-    del fn
-    assert kept() == 0
+def test_it_compiles_once_and_not_for_new_arrays_sizes_or_functions(monkeypatch):
+    vmap(lambda x, shift: x + shift, (0, None), chunk=4)(X, Y[0])
+    monkeypatch.delattr(chunks, "compiled")
+    np.testing.assert_array_equal(vmap(lambda x, shift: x + shift, (0, None), chunk=4)(Y, Y[1]), Y + Y[1])
+    assert vmap(lambda x, shift: x + shift, (0, None), chunk=4)(Y[:0], Y[1]).shape == (0, 3)
 
 
 def test_gradients_and_outer_maps_go_through_chunks():

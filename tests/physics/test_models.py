@@ -1,5 +1,6 @@
 """Worlds loaded from MJCF and URDF, against C MuJoCo and closed forms."""
 
+import dataclasses
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -112,3 +113,15 @@ def test_a_bad_file_is_named_with_its_fault(tmp_path, text, message):
     (tmp_path / "model.mjcf").write_text(text)
     with pytest.raises(ValueError, match=rf"(?s)model\.mjcf.*{message}"):
         wm.World.load(tmp_path / "model.mjcf")
+
+
+def test_a_replaced_world_steps_with_its_new_values(tmp_path):
+    path = tmp_path / "ball.xml"
+    path.write_text('<mujoco><worldbody><body><freejoint/><geom size="0.1"/></body></worldbody></mujoco>')
+    loaded = wm.World.load(path)
+    world = dataclasses.replace(loaded, dt=0.2, gravity=2, floor=False)
+    after = world.step(world.scene())
+    np.testing.assert_allclose(after.velocity, [[0, 0, -2 * 0.2]], atol=1e-5)
+    assert (loaded.dt, loaded.gravity, loaded.floor) == (0.04, (0, 0, -9.81), True)
+    with pytest.raises(ValueError, match="physics='mjx' only"):
+        dataclasses.replace(loaded, physics="impulse")

@@ -10,6 +10,7 @@ first rows of a site are given it scores only those.
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import jax
@@ -26,10 +27,10 @@ from numpyro.ops.pytree import PytreeTrace
 from numpyro.primitives import _PYRO_STACK, Messenger, apply_stack
 from numpyro.util import identity
 
-from .rows import ONCE, Index, Message, Row, without
+from .rows import ONCE, Index, Message, Row, without_handlers
 from .sites import Sites
 
-Step = Callable[[Any, Array], Any]
+Step = Callable[..., Any]  # of the carry, the time, and a row of any inputs
 
 
 class Rollout(NamedTuple):
@@ -49,7 +50,7 @@ def announced(rollout: Rollout) -> Iterator[Rollout]:
     msg: Message = {"type": "rollout", "value": rollout, "applied": ()}
     if _PYRO_STACK:
         apply_stack(msg)
-    with without(msg["applied"]):
+    with without_handlers(msg["applied"]):
         yield msg["value"]
 
 
@@ -61,35 +62,36 @@ class Looped(NamedTuple):
     varies: Any
 
 
-def loop(step: Step, carry: Any, steps: int, *, reverse: bool = False) -> Looped:
-    """Run `carry, output = step(carry, t)` for `t` from 0 to `steps - 1`."""
+def loop(step: Step, carry: Any, steps: int, *inputs: Any, reverse: bool = False) -> Looped:
+    """Run `carry, output = step(carry, t, *rows)` for `t` from 0 to `steps - 1`, with row `t` of each input."""
     around = list(_PYRO_STACK)
     if any(isinstance(handler, handlers.collapse) for handler in around):
         raise ValueError("a rollout cannot run inside collapse: put collapse inside the step")
     key = numpyro.prng_key() if around else None
     messages: dict[str, Message] = {}
 
-    def run(step: Step, carry: Any, t: Array) -> tuple[Any, tuple[Any, Any]]:
-        own_key = None if key is None else jax.random.fold_in(key, t)
-        with _recorded(Row(around, Index(t, steps)), own_key, messages) as arrays:
-            carry, output = step(carry, t)
+    def run(step: Step, carry: Any, row: tuple[Any, ...]) -> tuple[Any, tuple[Any, Any]]:
+        own_key = None if key is None else jax.random.fold_in(key, row[0])
+        with _recorded(Row(around, Index(row[0], steps)), own_key, messages) as arrays:
+            carry, output = step(carry, *row)
         return carry, (output, arrays)
 
-    times, body = jnp.arange(steps), jax.jit(partial(run, step))
-    traced = body.trace(carry, jnp.zeros((), times.dtype))
+    rows, body = jax.tree.map(jnp.asarray, (jnp.arange(steps), *inputs)), jax.jit(partial(run, step))
+    row = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape[1:], leaf.dtype), rows)
+    traced = body.trace(carry, row)
     if any(message["type"] == "param" for message in messages.values()):
-        body = jax.jit(partial(run, with_parameters(Rollout(step, carry, steps))))
-        traced = body.trace(carry, jnp.zeros((), times.dtype))
-    last, (outputs, stacked) = jax.lax.scan(body, carry, times, reverse=reverse)
+        body = jax.jit(partial(run, with_parameters(Rollout(step, carry, steps), *inputs)))
+        traced = body.trace(carry, row)
+    last, (outputs, stacked) = jax.lax.scan(body, carry, rows, reverse=reverse)
     for name, message in messages.items():
         _send(_over_time(message | stacked[name]))
 
-    varies = _varying_outputs(traced.jaxpr.jaxpr, len(jax.tree.leaves(carry)))
+    varies = _varying_outputs(traced.jaxpr.jaxpr, *(len(jax.tree.leaves(part)) for part in (carry, row)))
     _, (outputs_vary, _) = traced.out_tree.unflatten(varies)
     return Looped(last, outputs, outputs_vary)
 
 
-def with_parameters(rollout: Rollout) -> Step:
+def with_parameters(rollout: Rollout, *inputs: Any) -> Step:
     """Declare the step's parameters now, so that each has one value for all steps, even if it is random."""
     around, key = list(_PYRO_STACK), numpyro.prng_key() if _PYRO_STACK else None
     messages: dict[str, Message] = {}
@@ -97,7 +99,7 @@ def with_parameters(rollout: Rollout) -> Step:
     @jax.jit
     def first_values(carry: Any, t: Array) -> dict[str, Any]:
         with _recorded(Row(around, Index(t, rollout.steps)), key, messages) as arrays:
-            rollout.step(carry, t)
+            rollout.step(carry, t, *jax.tree.map(itemgetter(0), inputs))
         return {name: arrays[name] for name, message in messages.items() if message["type"] == "param"}
 
     first = first_values(rollout.carry, jnp.zeros((), int))
@@ -115,11 +117,8 @@ class ControlFlow(Messenger):
 
 
 def _scan(step: Step, carry: Any, inputs: Any, length: int | None, reverse: bool) -> Any:
-    def body(carry: Any, t: Array) -> Any:
-        return step(carry, jax.tree.map(lambda rows: jnp.asarray(rows)[t], inputs))
-
     length = len(jax.tree.leaves(inputs)[0]) if length is None else length
-    last, outputs, _ = loop(body, carry, length, reverse=reverse)
+    last, outputs, _ = loop(lambda carry, _, row: step(carry, row), carry, length, inputs, reverse=reverse)
     return (length, None, last), (PytreeTrace({}), outputs)
 
 
@@ -169,12 +168,12 @@ def _send(msg: Message) -> Any:
     if msg["type"] != "sample":
         return apply_stack(msg)["value"]
     msg |= {"args": (), "kwargs": {"rng_key": None, "sample_shape": ()}, "intermediates": []}
-    with without([handler for handler in _PYRO_STACK if isinstance(handler, ONCE)]):
+    with without_handlers([handler for handler in _PYRO_STACK if isinstance(handler, ONCE)]):
         return apply_stack(msg)["value"]
 
 
 def _over_time(msg: Message) -> Message:
-    """A step's message with its arrays stacked, made into that of the whole loop."""
+    """The message for a whole loop, from a step's message with its arrays stacked."""
     if msg["type"] != "sample":
         return msg
     return msg | {"fn": _Steps(msg["fn"], msg["scale"], jnp.shape(msg["value"])), "scale": None}
@@ -210,11 +209,11 @@ class _Steps(Distribution):
         return jax.vmap(score, (0, 0, time), time)(self.rows, self.weights, value)
 
 
-def _varying_outputs(body: Jaxpr, carries: int) -> list[bool]:
+def _varying_outputs(body: Jaxpr, carries: int, rows: int) -> list[bool]:
     """For each output of a loop's body, whether it depends on time or on a part of the carry that changes."""
-    *carried, time = body.invars[-carries - 1 :]
+    carried, row = body.invars[-carries - rows : -rows], body.invars[-rows:]
     changed = [before for before, after in zip(carried, body.outvars, strict=False) if before is not after]
-    return dependent_outputs(body, [time, *changed])
+    return dependent_outputs(body, [*row, *changed])
 
 
 def dependent_outputs(program: Jaxpr, inputs: Sequence[Var]) -> list[bool]:

@@ -36,7 +36,7 @@ Path = tuple[Index, ...]  # for each loop that a site is in, from the outermost
 
 
 class Source(Messenger):
-    """A handler that has the last word on each sample site, in a loop or not."""
+    """The outermost handler that can give a sample site its value, in a loop or not."""
 
     def fill(self, msg: Message, path: Path) -> None:
         """Give the site its value. Any arrays put in `msg["notes"]` come back stacked with the value."""
@@ -48,10 +48,10 @@ class Source(Messenger):
 
 
 @contextmanager
-def without(hidden: Sequence[Messenger]) -> Iterator[None]:
-    """Take some of the active handlers off the stack for a while."""
+def without_handlers(hidden: Sequence[Messenger] | None = None) -> Iterator[None]:
+    """Take these handlers, or all, off the stack for a while."""
     stack = list(_PYRO_STACK)
-    _PYRO_STACK[:] = [handler for handler in stack if handler not in hidden]
+    _PYRO_STACK[:] = [] if hidden is None else [handler for handler in stack if handler not in hidden]
     try:
         yield
     finally:

@@ -1,6 +1,5 @@
 """Run an episode for each of many keys."""
 
-import functools
 import warnings
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -14,12 +13,12 @@ from numpyro import handlers
 from .._geometry.scene import Scene
 from .._geometry.scene_dict import existing_bodies, scene_dict
 from .._runtime import checks
-from .._runtime.arguments import Constant, Constants, check_args, is_array, split_arguments
+from .._runtime.arguments import check_episode, checked_items, is_array, is_tracing, split
+from .._runtime.axes import argument_axes, call_masked, has_parameter
+from .._runtime.chunks import ChunkedMap
 from .._runtime.programs import Work
-from ..batching._axes import argument_axes
-from ..batching._chunks import ChunkedMap
-from ..batching._ragged import run_ragged
-from ..batching._vmap import Options, run
+from .._runtime.samples import split_call
+from ..batching import map_ragged, vmap
 from .rollouts import Scenes, first_scene
 from .sites import Sites
 
@@ -28,7 +27,7 @@ RESERVED = ("scene", "diverged")
 # No rigid body in a sound simulation moves this fast, in m/s.
 RUNAWAY_SPEED = 1000.0
 
-# More run no faster. With so few, a small trial already compiles the program that the real batch will use.
+# Larger chunks run no faster, and at this size a small trial compiles the same program as a large batch.
 EPISODES_PER_CORE = 32
 
 
@@ -43,7 +42,7 @@ def simulate(
     """Run `episode(*args)` once for each key, on every core or device.
 
     Args:
-        episode: A NumPyro model. It is traced once, and again only if a variable that it reads is rebound.
+        episode: A NumPyro model. It is traced at every call, and compiled only if its trace is new.
         keys: PRNG keys, such as `jax.random.split(jax.random.key(0), 1024)`.
         args: Passed to every episode. Arrays are traced, so new weights compile nothing. Anything else,
             Python numbers included, is a constant of the compiled program.
@@ -56,11 +55,15 @@ def simulate(
         `"diverged"`, which flags an episode with a NaN, a runaway body or an impossible material.
     """
     keys = _checked_keys(keys)
-    _check_episode(episode, args)
+    check_episode(episode, args)
     chunk = None if chunk is None else checks.count("chunk", chunk)
-    options = Options(chunk, per_core=EPISODES_PER_CORE, work=Work.EPISODES)
-    call = episode, keys, tuple(args)
-    records = run(_run_with, call, {}, argument_axes(_run_with, (None, 0, in_axes), call, {}), 0, options)
+    call, in_axes = (episode, keys, tuple(args)), (None, 0, in_axes)
+    if is_tracing():  # as under jax.grad
+        records = vmap(_run_with, in_axes, chunk=chunk)(*call)
+    else:
+        sample, rows, shared = split_call(_run_with, call, {}, argument_axes(_run_with, in_axes, call, {}), 0)
+        mapped = ChunkedMap(sample, work=Work.EPISODES)
+        records = mapped(rows, shared, chunk=chunk, per_core=EPISODES_PER_CORE).joined()
     _warn_of(records["diverged"])
     return by_body(records)
 
@@ -83,25 +86,34 @@ def simulate_ragged(
         One record for each key, in order, with no padding. Its `"scene"` holds only the bodies that exist.
     """
     keys = _checked_keys(keys)
-    _check_episode(episode, args)
-    records = run_ragged(_run_by_body, episode, items, keys, args, sizes, chunk)
+    check_episode(episode, args)
+    items, impl = checked_items(items), jax.random.key_impl(keys)
+    if len(keys) != len(items):
+        raise ValueError(f"there are {len(keys)} keys for {len(items)} items, but each item needs one")
+
+    def masked(pair: Any, episode: Any, args: Any, mask: Any) -> dict[str, Any]:
+        key, item = jax.random.wrap_key_data(pair[0], impl=impl), pair[1]
+        return by_body(run_episode(lambda: call_masked(episode, item, mask[1], args), key))
+
+    def plain(pair: Any, episode: Any, args: Any) -> dict[str, Any]:
+        return masked(pair, episode, args, (None, None))
+
+    pairs = zip(np.asarray(jax.random.key_data(keys)), items, strict=True)
+    fn: Any = masked if has_parameter(episode, "mask") else plain
+    records = map_ragged(fn, pairs, args=(episode, tuple(args)), sizes=sizes, chunk=chunk)
     _warn_of([record["diverged"] for record in records])
     return [each | {"scene": existing_bodies(each["scene"])} if "scene" in each else each for each in records]
 
 
 def batched_episode(episode: Callable[..., Any], args: Sequence[Any]) -> tuple[ChunkedMap, list[Any]]:
     """For a long run: the episode as a map from keys' data to records, and the arrays that all episodes share."""
-    _check_episode(episode, args)
-    constants, arrays = split_arguments(args)
-    return _program(Constant(episode), constants), arrays
+    check_episode(episode, args)
+    constants, arrays = split(tuple(args))
 
-
-@functools.lru_cache(maxsize=8)
-def _program(episode: Constant, constants: Constants) -> ChunkedMap:
     def one(key: Array, arrays: list[Any]) -> dict[str, Any]:
-        return run_episode(lambda: episode.value(*constants.join(arrays)), key)
+        return _run_with(episode, key, constants.join(arrays))
 
-    return ChunkedMap(one, work=Work.DATA_SET)
+    return ChunkedMap(one, work=Work.DATA_SET), arrays
 
 
 def _run_with(episode: Callable[..., Any], keys: Array, args: Sequence[Any]) -> dict[str, Any]:
@@ -109,12 +121,8 @@ def _run_with(episode: Callable[..., Any], keys: Array, args: Sequence[Any]) -> 
     return run_episode(lambda: episode(*args), keys)
 
 
-def _run_by_body(episode: Callable[[], Any], key: Array) -> dict[str, Any]:
-    return by_body(run_episode(episode, key))
-
-
 def by_body(records: dict[str, Any]) -> dict[str, Any]:
-    """Records with their `Scene` as a dict. It is best left to the host: XLA would compile a kernel for each array."""
+    """Records with their `Scene` as a dict. Call it on the host, or XLA compiles a kernel for each array."""
     return records | {"scene": scene_dict(records["scene"])} if "scene" in records else records
 
 
@@ -146,14 +154,6 @@ def _warn_of(diverged: Any) -> None:
         warnings.warn(
             f"{count} of {len(diverged)} episodes diverged: see their 'diverged' flag", stacklevel=3
         )
-
-
-def _check_episode(episode: Any, args: Any) -> None:
-    if not callable(episode):
-        raise TypeError(
-            f"episode must be a function, not {type(episode).__name__}: pass it without calling it"
-        )
-    check_args(args)
 
 
 def _checked_keys(keys: Any) -> Array:

@@ -1,4 +1,4 @@
-"""The two ways in which a view becomes images: on the host, or inside the JAX program."""
+"""Render a view on the host, or inside the JAX program."""
 
 import ctypes
 import mmap
@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.flatten_util import ravel_pytree
 from jaxtyping import Array
 
 from worldmodel_renderers import Setup, View
@@ -17,7 +18,7 @@ from worldmodel_renderers._host import Batched, check_images
 from worldmodel_renderers._protocol import CHANNELS, Images, empty_views
 from worldmodel_renderers._registry import Backend, name_of
 
-from ..batching import host_function
+from .._runtime.host import host_function
 
 if TYPE_CHECKING:
     from worldmodel_renderers._processes import Pool
@@ -111,7 +112,7 @@ def with_gradients_of(draw: Draw, lender: Draw) -> Draw:
 @jax.jit
 def _pack(view: View, valid: Array) -> Array:
     """One array crosses the boundary in a fraction of the time that ten take."""
-    return jnp.concatenate([field.astype(jnp.float32).ravel() for field in (*view, valid)])
+    return ravel_pytree((view, valid))[0].astype(jnp.float32)
 
 
 def _unpack(packed: np.ndarray, bodies: int) -> tuple[View, np.ndarray]:

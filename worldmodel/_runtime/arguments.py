@@ -1,6 +1,6 @@
-"""Split a function's arguments into arrays, which are traced, and constants, which key its compiled form."""
+"""Split a function's arguments into arrays, which are traced, and constants, which reach it as they are."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,13 +9,11 @@ import numpy as np
 from jax.extend.core import get_opaque_trace_state
 from jax.tree_util import PyTreeDef
 
-from .bindings import Bindings
-
 
 @jax.tree_util.register_static
 @dataclass(frozen=True)
 class Constants:
-    """All of some values but their arrays. Being a pytree with no leaves, it can be returned from `jit`."""
+    """A pytree with its arrays taken out. It has no leaves itself, so it can be returned from `jit`."""
 
     tree: PyTreeDef
     leaves: tuple["Constant | None", ...]
@@ -26,19 +24,24 @@ class Constants:
             self.tree, [next(remaining) if leaf is None else leaf.value for leaf in self.leaves]
         )
 
-    def bindings(self) -> Bindings:
-        """What the functions among them would read now."""
-        return Bindings(leaf.value for leaf in self.leaves if leaf)
-
 
 def check_args(args: Any) -> None:
     if not isinstance(args, tuple | list):
         raise TypeError(f"args must be a tuple, as in args=(params,), not {type(args).__name__}")
 
 
-def split_arguments(args: Sequence[Any]) -> tuple[Constants, list[Any]]:
+def checked_items(items: Any) -> list[Any]:
+    if isinstance(items, Mapping | str) or not isinstance(items, Iterable):
+        raise TypeError(f"items must be a list with one entry for each item, not {type(items).__name__}")
+    return list(items)
+
+
+def check_episode(episode: Any, args: Any) -> None:
+    if not callable(episode):
+        raise TypeError(
+            f"episode must be a function, not {type(episode).__name__}: pass it without calling it"
+        )
     check_args(args)
-    return split(tuple(args))
 
 
 def split(values: Any) -> tuple[Constants, list[Any]]:
@@ -63,20 +66,17 @@ def is_tracing() -> bool:
 
 
 class Constant:
-    """Any value as a cache key: by type and equality if it can be hashed, and otherwise by identity."""
+    """Any value, made hashable: by type and equality if it can be hashed, and otherwise by identity."""
 
     def __init__(self, value: Any) -> None:
         self.value = value
-
-    def _key(self) -> object:
         try:
-            hash(self.value)
+            self._hash, self._key = hash(value), (type(value), value)
         except TypeError:
-            return id(self.value)
-        return type(self.value), self.value
+            self._hash, self._key = id(value), (type(value), id(value))
 
     def __hash__(self) -> int:
-        return hash(self._key())
+        return self._hash
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Constant) and self._key() == other._key()
+        return isinstance(other, Constant) and self._key == other._key

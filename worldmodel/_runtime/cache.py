@@ -1,6 +1,6 @@
-"""Bytes that are slow to make, kept on disk. A cache that is missing, damaged or read-only costs time and no more.
+"""A disk cache of bytes that are slow to compute. If it is missing, damaged or read-only, only time is lost.
 
-Entries appear by renaming and carry a checksum, so any number of processes can share a cache.
+Entries are renamed into place and carry a checksum. That needs no locks, so machines can share a cache over NFS.
 """
 
 import hashlib
@@ -20,7 +20,7 @@ def cache_home() -> Path:
 
 @dataclass(frozen=True)
 class Cache:
-    """Entries are found by a recipe, which must hold all that they depend on."""
+    """Entries are found by a key, which must hold all that they depend on."""
 
     name: str
 
@@ -29,10 +29,10 @@ class Cache:
         """None if the user has turned caching off."""
         return None if os.environ.get("WORLDMODEL_CACHE") == "0" else cache_home() / "worldmodel" / self.name
 
-    def get(self, recipe: bytes) -> bytes | None:
+    def get(self, key: bytes) -> bytes | None:
         if self.folder is None:
             return None
-        path = self.folder / _file_name(recipe)
+        path = self.folder / _file_name(key)
         try:
             stored = path.read_bytes()
         except OSError:
@@ -42,7 +42,7 @@ class Cache:
         checksum, entry = stored[:CHECKSUM_BYTES], stored[CHECKSUM_BYTES:]
         return entry if hashlib.sha256(entry).digest() == checksum else None
 
-    def put(self, recipe: bytes, entry: bytes) -> None:
+    def put(self, key: bytes, entry: bytes) -> None:
         if self.folder is None:
             return
         with suppress(OSError):
@@ -51,14 +51,14 @@ class Cache:
                 try:
                     file.write(hashlib.sha256(entry).digest() + entry)
                     file.flush()
-                    Path(file.name).replace(self.folder / _file_name(recipe))
+                    Path(file.name).replace(self.folder / _file_name(key))
                 finally:
                     Path(file.name).unlink(missing_ok=True)
             _drop_oldest(self.folder)
 
 
-def _file_name(recipe: bytes) -> str:
-    return hashlib.sha256(recipe).hexdigest()
+def _file_name(key: bytes) -> str:
+    return hashlib.sha256(key).hexdigest()
 
 
 def _drop_oldest(folder: Path) -> None:

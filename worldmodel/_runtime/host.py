@@ -1,6 +1,7 @@
 """NumPy functions inside JAX programs."""
 
 import math
+import weakref
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import PyTreeDef, keystr
 
+from .arguments import is_key
 from .host_call import Arrays, Call, host_call
 
 
@@ -47,42 +49,58 @@ class HostFunction:
     ) -> None:
         if not callable(fn):
             raise TypeError(f"host_function needs a function, not {fn!r}")
-        leaves = jax.tree.leaves_with_path(result)
-        self._result_tree: Any = jax.tree.structure(result)
-        if not all(hasattr(leaf, "shape") and hasattr(leaf, "dtype") for _, leaf in leaves):
-            raise TypeError(f"result must be made of jax.ShapeDtypeStruct(shape, dtype), not {result!r}")
-        self._results = [
-            _Result(f"result{keystr(path)}", tuple(leaf.shape), jax.dtypes.canonicalize_dtype(leaf.dtype))
-            for path, leaf in leaves
-        ]
-        self._fn, self._batched, self._in_place = fn, batched, in_place
-        self._name = getattr(fn, "__name__", type(fn).__name__)
-        self._thread = ThreadPoolExecutor(1, f"worldmodel-{self._name}") if own_thread else None
-        self._closed = False
+        self._host = _Host(fn, result, batched, in_place, own_thread)
+        self._calls: dict[PyTreeDef, Call] = {}
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        leaves, tree = jax.tree.flatten((args, kwargs))
+        host, (leaves, tree) = self._host, jax.tree.flatten((args, kwargs))
         for leaf in leaves:
-            if isinstance(leaf, jax.Array) and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key):
-                raise TypeError(f"{self._name} cannot be given a PRNG key: pass jax.random.key_data(key)")
-        call = Call(self._name, self._results, partial(self._run, tree), self._in_place)
-        return self._result_tree.unflatten(host_call.bind(*map(jnp.asarray, leaves), call=call, batch=()))
+            if isinstance(leaf, jax.Array) and is_key(leaf):
+                raise TypeError(f"{host.name} cannot be given a PRNG key: pass jax.random.key_data(key)")
+        new = Call(host.name, host.results, partial(host.run, tree), host.in_place, weakref.ref(self))
+        call = self._calls.setdefault(tree, new)
+        return host.result_tree.unflatten(host_call.bind(*map(jnp.asarray, leaves), call=call, batch=()))
 
     def on_thread(self, fn: Callable[..., Any], *args: Any) -> Any:
         """Run set-up or tear-down code where the function itself runs, and return its result."""
-        if self._closed:
-            raise RuntimeError(f"host function {self._name} has been closed")
-        return fn(*args) if self._thread is None else self._thread.submit(fn, *args).result()
+        return self._host.on_thread(fn, *args)
 
     def close(self) -> None:
         """Refuse further calls, and end the function's thread if it has one."""
+        self._host.close()
+
+
+class _Host:
+    """The NumPy side of a `HostFunction`. Compiled programs hold only this, so that the other can be collected."""
+
+    def __init__(
+        self, fn: Callable[..., Any], result: Any, batched: bool, in_place: bool, own_thread: bool
+    ) -> None:
+        leaves = jax.tree.leaves_with_path(result)
+        if not all(hasattr(leaf, "shape") and hasattr(leaf, "dtype") for _, leaf in leaves):
+            raise TypeError(f"result must be made of jax.ShapeDtypeStruct(shape, dtype), not {result!r}")
+        self.result_tree: Any = jax.tree.structure(result)
+        self.results = [
+            _Result(f"result{keystr(path)}", tuple(leaf.shape), jax.dtypes.canonicalize_dtype(leaf.dtype))
+            for path, leaf in leaves
+        ]
+        self.name, self.in_place = getattr(fn, "__name__", type(fn).__name__), in_place
+        self._fn, self._batched, self._closed = fn, batched, False
+        self._thread = ThreadPoolExecutor(1, f"worldmodel-{self.name}") if own_thread else None
+
+    def on_thread(self, fn: Callable[..., Any], *args: Any) -> Any:
+        if self._closed:
+            raise RuntimeError(f"host function {self.name} has been closed")
+        return fn(*args) if self._thread is None else self._thread.submit(fn, *args).result()
+
+    def close(self) -> None:
         self._closed = True
         if self._thread is not None:
             self._thread.shutdown()
 
-    def _run(self, tree: PyTreeDef, batch: tuple[int, ...], arrays: Arrays, out: Arrays | None) -> Arrays:
+    def run(self, tree: PyTreeDef, batch: tuple[int, ...], arrays: Arrays, out: Arrays | None) -> Arrays:
         if out is None:  # pages that are never written cost nothing
-            out = [np.empty(batch + result.shape, result.dtype) for result in self._results]
+            out = [np.empty(batch + result.shape, result.dtype) for result in self.results]
         run = self._run_once if self._batched else self._run_each
         return out if 0 in batch else self.on_thread(run, tree, batch, arrays, out)
 
@@ -103,20 +121,20 @@ class HostFunction:
 
     def _apply(self, tree: PyTreeDef, arrays: Arrays, out: Arrays, leading: tuple[int, ...]) -> Arrays:
         args, kwargs = jax.tree.unflatten(tree, arrays)
-        if self._in_place:
-            if self._fn(*args, **kwargs, out=self._result_tree.unflatten(out)) is not None:
+        if self.in_place:
+            if self._fn(*args, **kwargs, out=self.result_tree.unflatten(out)) is not None:
                 raise TypeError(
-                    f"{self._name} returned a value, but with in_place=True it must only fill `out`"
+                    f"{self.name} returned a value, but with in_place=True it must only fill `out`"
                 )
             return out
         returned = self._fn(*args, **kwargs)
         try:
-            values = self._result_tree.flatten_up_to(returned)
+            values = self.result_tree.flatten_up_to(returned)
         except (TypeError, ValueError):
             found = jax.tree.structure(returned)
-            raise TypeError(f"{self._name} returned {found}, but declares {self._result_tree}") from None
-        pairs = zip(self._results, values, strict=True)
-        return [result.checked(value, leading, self._name) for result, value in pairs]
+            raise TypeError(f"{self.name} returned {found}, but declares {self.result_tree}") from None
+        pairs = zip(self.results, values, strict=True)
+        return [result.checked(value, leading, self.name) for result, value in pairs]
 
 
 @dataclass(frozen=True)
@@ -127,7 +145,7 @@ class _Result:
 
     def checked(self, value: Any, leading: tuple[int, ...], function: str) -> np.ndarray:
         array = np.asarray(value)
-        # NumPy computes in 64 bits unasked, so only another kind of number is taken for a mistake.
+        # NumPy computes in 64 bits by default, so a wider dtype of the same kind is no mistake.
         if value is None or array.dtype.kind.replace("u", "i") != self.dtype.kind.replace("u", "i"):
             found = None if value is None else array.dtype
             raise TypeError(f"{function} returned {found} as its {self.path}, but declares {self.dtype}")

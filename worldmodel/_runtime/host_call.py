@@ -16,12 +16,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import core
-from jax._src.callback import _callback_op_sharding
 from jax.experimental.buffer_callback import buffer_callback
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from .host_errors import deferred, keep_error
+from .jax_internals import callback_sharding
 
 Arrays = Sequence[np.ndarray]
 
@@ -30,16 +30,20 @@ Arrays = Sequence[np.ndarray]
 class Call:
     """What the primitive knows of a call, apart from its operands.
 
+    Programs are cached by its identity, so use one `Call` for all calls of a function.
+
     Attributes:
         results: The shape and dtype of each result, for one sample.
         run: Takes the batch's shape, the operands and, optionally, arrays to fill. It returns the results.
         fills: Whether giving `run` arrays to fill saves a copy.
+        owner: A weak reference to what users hold. When that goes, so do the programs that make this call.
     """
 
     name: str
     results: Sequence[Any]
     run: Callable[[tuple[int, ...], Arrays, Arrays | None], Arrays]
     fills: bool
+    owner: Callable[[], Any] | None = None
 
     def __repr__(self) -> str:
         return self.name
@@ -117,7 +121,7 @@ def _lower(context: Any, *operands: Any, call: Call, batch: tuple[int, ...]) -> 
         context.avals_out,
         has_side_effect=False,
         returns_token=False,
-        sharding=_callback_op_sharding(context.module_context.axis_context, None, context.avals_out),
+        sharding=callback_sharding(context),
     )
     return results
 

@@ -1,7 +1,7 @@
 """Carry an exception past the compiled program that called the function which raised it.
 
-XLA keeps only the text of an exception. So we hold on to the original, put a ticket in its text, and swap the
-original back in when an error with that ticket comes out.
+XLA keeps only the text of an exception. So we store the original under a number, put that number in the text, and
+raise the original when an error with that number comes out.
 """
 
 import itertools
@@ -15,7 +15,8 @@ from contextvars import ContextVar
 MOST_KEPT = 64
 
 _kept: dict[int, Exception] = {}
-_tickets = itertools.count(1)
+_numbers = itertools.count(1)
+_deferred: list[Exception] = []
 _lock, _one_at_a_time = threading.Lock(), threading.RLock()
 
 # Read while a program is compiled: where its host functions leave their exceptions, if they must not raise.
@@ -25,38 +26,38 @@ deferred: ContextVar[list[Exception] | None] = ContextVar("deferred", default=No
 def keep_error(error: Exception) -> RuntimeError:
     """Hold on to `error`, and return the one to raise into XLA in its place."""
     with _lock:
-        ticket = next(_tickets)
-        _kept[ticket] = error
-        _kept.pop(ticket - MOST_KEPT, None)
-    return RuntimeError(f"{type(error).__name__}: {error} [host error {ticket}]")
+        number = next(_numbers)
+        _kept[number] = error
+        _kept.pop(number - MOST_KEPT, None)
+    return RuntimeError(f"{type(error).__name__}: {error} [host error {number}]")
 
 
 @contextmanager
 def original_errors() -> Iterator[None]:
-    """Raise what a host function raised, with its type and traceback, in place of XLA's account of it."""
+    """Raise what a host function raised, with its type and traceback, in place of XLA's own error."""
     try:
         yield
     except Exception as error:
-        ticket = re.search(r"\[host error (\d+)\]", str(error))
+        number = re.search(r"\[host error (\d+)\]", str(error))
         with _lock:
-            original = _kept.pop(int(ticket[1]), None) if ticket else None
+            original = _kept.pop(int(number[1]), None) if number else None
         if original is None:
             raise
         raise original from original.__cause__
 
 
 @contextmanager
-def deferred_errors(errors: list[Exception]) -> Iterator[None]:
+def deferred_errors() -> Iterator[None]:
     """Let programs compiled in here run to their end, and only then raise what a host function raised.
 
     A device that stopped early would leave the others waiting at a collective, until XLA ended the process.
     """
     with _one_at_a_time:
-        token = deferred.set(errors)
+        token = deferred.set(_deferred)
         try:
             yield
-            if errors:
-                raise errors[0]
+            if _deferred:
+                raise _deferred[0]
         finally:
-            errors.clear()
+            _deferred.clear()
             deferred.reset(token)

@@ -18,7 +18,9 @@ from .._geometry.scene import Scene
 from .._geometry.scene_dict import scene_fields
 from .._physics import Linkage, Physics, free_body_physics, load_linkage
 from .._runtime import checks
+from .._runtime.arguments import is_tracing
 from .._runtime.notebook import table
+from .._runtime.programs import cached
 from .scene_values import PerBody, build_scene, checked_array
 from .separation import lift_apart
 
@@ -58,8 +60,32 @@ class World:
                 warnings.warn(f"one number is gravity downwards, so {self.gravity} pulls up", stacklevel=3)
         else:
             gravity = checks.triple("gravity", self.gravity)
+        for name, value in {"bodies": bodies, "dt": dt, "gravity": gravity}.items():
+            object.__setattr__(self, name, value)
+        if self._linkage is not None:
+            object.__setattr__(self, "_linkage", self._matching_linkage(self._linkage))
+        if self._linkage is None and is_tracing():
+            # An episode makes this world whenever it is traced. With the same physics, it has the same trace.
+            key = "physics", self.physics, bodies, dt, gravity, self.floor, jax.enable_x64.value
+            physics, changes = cached(key, self._make_physics)
+        else:
+            physics, changes = self._make_physics()
+        object.__setattr__(self, "_physics", physics)
+        object.__setattr__(self, "_changes", changes)
+
+    def _matching_linkage(self, linkage: Any) -> Linkage:
+        """`dataclasses.replace` passes on a loaded model's physics, which must follow the new fields."""
+        if self.physics != "mjx":
+            raise ValueError(f"a loaded model runs on physics='mjx' only, not {self.physics!r}")
+        if self.names != (names := tuple(body.name for body in linkage.bodies)):
+            raise ValueError(f"the bodies of a loaded model are its links {names}, not {self.names}")
+        return linkage.replace(dt=self.dt, gravity=self.gravity, floor=self.floor)  # type: ignore[no-any-return]
+
+    def _make_physics(self) -> tuple[Physics, Callable[..., dict[str, Any]]]:
+        """The physics, and a function that gives the fields of a scene that one step changes."""
+        gravity: Any = self.gravity
         physics = self._linkage or free_body_physics(
-            self.physics, bodies, dt=dt, gravity=gravity, floor=self.floor
+            self.physics, self.bodies, dt=self.dt, gravity=gravity, floor=self.floor
         )
 
         def changes(scene: Scene, force: jax.Array, interval: jax.Array | None) -> dict[str, Any]:
@@ -70,9 +96,7 @@ class World:
             return {name: value for name, value in values.items() if value is not getattr(scene, name)}
 
         # Only what changes passes through jit, so that `rollout` can see what stays the same.
-        plain = {"bodies": bodies, "dt": dt, "gravity": gravity, "_physics": physics}
-        for name, value in {**plain, "_changes": jax.jit(changes)}.items():
-            object.__setattr__(self, name, value)
+        return physics, jax.jit(changes)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], *, dt: float = 0.04, floor: bool = True) -> Self:

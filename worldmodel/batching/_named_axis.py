@@ -1,7 +1,7 @@
 """A named axis that spans the whole logical batch, however that is padded and split.
 
 `jax.vmap` knows only the samples of one chunk on one device, padding and all. So the function is traced for one
-sample with the axis at its true size, and the trace is replayed with each operation on the axis put right.
+sample with the axis at its true size, and the trace is replayed with each operation on the axis corrected.
 """
 
 import dataclasses
@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import Jaxpr, JaxprEqn, Literal, jaxprs_in_params
 
-from ._chunks import DEVICE_AXIS
+from .._runtime.chunks import DEVICE_AXIS
 
 REDUCTIONS = {"psum": jax.lax.psum, "pmax": jax.lax.pmax, "pmin": jax.lax.pmin}
 # A `while` is left out: devices that went round it different numbers of times would wait for ever.

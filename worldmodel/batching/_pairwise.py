@@ -9,10 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from .._runtime import checks
-from .._runtime.arguments import Constants, is_tracing, split
-from ._axes import Axis, batch_size, leaf_axes
-from ._sample import move_axis
-from ._vmap import Options, run, vmap
+from .._runtime.arguments import is_tracing, split
+from .._runtime.axes import Axis, batch_size, leaf_axes
+from .._runtime.samples import Sample, move_axis, split_call
+from ._vmap import Options, mapper, vmap
 
 # By default a block is square, and its pairs hold about this many numbers between them.
 BLOCK_NUMBERS = 2**22
@@ -50,14 +50,15 @@ def pairwise(
     constants, arrays = split(ys)
     axes = leaf_axes("pairwise", 0, xs, "xs") + [Axis("ys", None)] * len(arrays)
     axes = [Axis("fn", None)] * len(split(fn)[1]) + axes
-    options = Options(chunk=rows and max(1, min(rows, n)), per_core=side)
 
-    def strip(start: int) -> tuple[Constants, list[Any]]:
+    def call(start: int) -> tuple[Sample, list[Any], list[Any]]:
         taken = np.minimum(np.arange(start, start + columns), m - 1)  # copies of the last item fill a block
         some = constants.join([array[taken] for array in arrays])
-        return split(run(_row, (fn, xs, some, swap), {}, axes, 0, options))
+        return split_call(_row, (fn, xs, some, swap), {}, axes, 0)
 
-    forms, strips = zip(*map(strip, range(0, max(m, 1), max(columns, 1))), strict=True)
+    mapped = mapper(*call(0), Options(chunk=rows and max(1, min(rows, n)), per_core=side))
+    starts = range(0, max(m, 1), max(columns, 1))
+    forms, strips = zip(*(split(mapped(*call(start)[1:]).joined()) for start in starts), strict=True)
     tables = [_side_by_side(parts)[:, :m] for parts in zip(*strips, strict=True)]
     return forms[0].join([move_axis(table, 1, 0) if swap else table for table in tables])
 

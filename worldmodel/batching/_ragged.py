@@ -5,19 +5,22 @@ along each dimension to one of a few lengths, and those that then have one shape
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import lru_cache, partial
+from functools import partial
 from typing import Any
 
 import jax
 import numpy as np
 
-from .._runtime.arguments import Constants, check_args, is_array, is_key, is_tracing, split
-from ._axes import has_parameter, positional_names
+from .._runtime import checks
+from .._runtime.arguments import Constants, check_args, checked_items, is_array, is_key, is_tracing, split
+from .._runtime.axes import argument_axes, call_masked, has_parameter
+from .._runtime.programs import cached
+from .._runtime.samples import split_call
 from ._size_classes import checked_sizes, padded_lengths
 from ._trimming import Lengths, Outline, Trimmer
-from ._vmap import vmap
+from ._vmap import CompiledMap, Options
 
 Shapes = tuple[tuple[int, ...], ...]
 
@@ -47,23 +50,9 @@ def map_ragged(
     Returns:
         The results in the items' order, in NumPy arrays.
     """
-    return run_ragged(_call, fn, items, None, args, sizes, chunk)
-
-
-def run_ragged(
-    call: Callable[[Callable[[], Any], Any], Any],
-    fn: Callable[..., Any],
-    items: Iterable[Any],
-    keys: Any,
-    args: Sequence[Any],
-    sizes: Sequence[int] | None,
-    chunk: int | None,
-) -> list[Any]:
-    """`map_ragged`, where `call` is given `fn` with its arguments bound, and the item's key if there are keys."""
     if not callable(fn):
         raise TypeError(f"expected a function of one item, not {type(fn).__name__}")
-    if isinstance(items, Mapping | str) or not isinstance(items, Iterable):
-        raise TypeError(f"items must be a list with one entry for each item, not {type(items).__name__}")
+    items = checked_items(items)
     if is_tracing():
         raise TypeError(
             "a ragged batch is sorted and compiled on the host: map it outside jax.jit and jax.grad"
@@ -75,10 +64,8 @@ def run_ragged(
             "sizes was given, but the function has no parameter named mask, so nothing is padded"
         )
     sizes = None if sizes is None else checked_sizes(sizes)
-    mapped = vmap(_one, (None, None, 0, 0, 0, None), chunk=chunk)
+    options = Options(chunk=None if chunk is None else checks.count("chunk", chunk))
     parts = [split(_as_arrays(item)) for item in items]
-    if keys is not None and len(keys) != len(parts):
-        raise ValueError(f"there are {len(keys)} keys for {len(parts)} items, but each item needs one")
 
     kinds, results = defaultdict(list), dict[int, Any]()
     for index, (constants, arrays) in enumerate(parts):
@@ -91,9 +78,14 @@ def run_ragged(
 
     for layout, lengths, padded, members in batches:
         item, mask = layout.stacked([parts[i][1] for i in members], padded)
-        own_keys = np.zeros(len(members)) if keys is None else keys[np.array(members)]
-        stacked = mapped(call, fn, own_keys, item, mask, tuple(args))
-        outline = partial(_outline, layout, call, fn, own_keys[0], tuple(args))
+        call = fn, item, mask, tuple(args), np.zeros(len(members))  # an item may hold no array to map over
+        axes = argument_axes(_one, (None, 0, 0, None, 0), call, {})
+        sample, rows, shared = split_call(_one, call, {}, axes, 0)
+        mapped = CompiledMap(sample, rows, shared, options)
+        stacked = mapped(rows, shared).joined()
+        # The trace at the padded lengths is made at every call. While it is the same, so are the shorter outlines.
+        key = mapped.trace.fingerprint, mapped.trace.result.structure, layout.dimensions, layout.masked
+        outline = partial(_outline, cached(key, dict[Lengths, Outline]), layout, fn, tuple(args))
         trimmer = Trimmer(stacked, padded, {lengths[i] for i in members}, outline)
         results |= {index: trimmer.result(row, lengths[index]) for row, index in enumerate(members)}
     return [results[index] for index in range(len(parts))]
@@ -137,7 +129,7 @@ class _Layout:
     def groups(self, lengths: Mapping[int, Lengths], sizes: Sequence[int] | None) -> dict[Lengths, list[int]]:
         """The items' indices, by their lengths once padded.
 
-        A chunk waits for its slowest item, so like lengths are put together. The longest go first, as the cores
+        A chunk waits for its slowest item, so similar lengths are put together. The longest go first, as the cores
         then finish at about the same time.
         """
         columns = [
@@ -166,34 +158,23 @@ class _Layout:
         return self.constants.join(arrays), self.constants.join(masks) if self.masked else None
 
 
-def _call(bound: Callable[[], Any], _: Any) -> Any:
-    return bound()
+def _one(fn: Callable[..., Any], item: Any, mask: Any, args: Sequence[Any], _: Any) -> Any:
+    return call_masked(fn, item, mask, args)
 
 
-def _one(call: Callable[..., Any], fn: Callable[..., Any], key: Any, item: Any, mask: Any, args: Any) -> Any:
-    if not has_parameter(fn, "mask"):
-        return call(partial(fn, item, *args), key)
-    if positional_names(fn)[1:2] == ["mask"]:
-        return call(partial(fn, item, mask, *args), key)
-    return call(partial(fn, item, *args, mask=mask), key)
-
-
-def _outline(layout: _Layout, call: Any, fn: Any, key: Any, args: Any, lengths: Lengths) -> Outline:
+def _outline(known: dict[Lengths, Outline], layout: _Layout, fn: Any, args: Any, lengths: Lengths) -> Outline:
     """The result for an item of these lengths, found by tracing alone."""
-    constants, arrays = split((call, fn, key, args))
-    return _traced_outline(layout, lengths, constants, tuple(map(jax.typeof, arrays)), constants.bindings())
+    constants, arrays = split((fn, args))
 
+    def one(arrays: Any, item: Any, mask: Any) -> Outline:
+        fn, args = constants.join(arrays)
+        return Outline.of(call_masked(fn, layout.constants.join(item), layout.constants.join(mask), args))
 
-@lru_cache(maxsize=1024)
-def _traced_outline(
-    layout: _Layout, lengths: Lengths, constants: Constants, types: Hashable, _: Hashable
-) -> Outline:
-    def one(others: Any, item: Any, mask: Any) -> Outline:
-        call, fn, key, args = constants.join(others)
-        return Outline.of(_one(call, fn, key, layout.constants.join(item), layout.constants.join(mask), args))
-
-    item = list(map(jax.ShapeDtypeStruct, layout.shapes(lengths), layout.dtypes))
-    return jax.eval_shape(one, types, item, [jax.ShapeDtypeStruct(like.shape[:1], bool) for like in item])
+    if lengths not in known:
+        item = list(map(jax.ShapeDtypeStruct, layout.shapes(lengths), layout.dtypes))
+        masks = [jax.ShapeDtypeStruct(like.shape[:1], bool) for like in item]
+        known[lengths] = jax.eval_shape(one, arrays, item, masks)
+    return known[lengths]
 
 
 def _stack(column: Sequence[Any], shape: tuple[int, ...]) -> Any:

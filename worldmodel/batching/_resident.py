@@ -1,6 +1,6 @@
 """Run the chunks of a batch that stays on its devices, with no trip through the host.
 
-Each device holds one unbroken stretch of the batch, and a chunk takes a few samples from every stretch. So nothing
+Each device holds one contiguous shard of the batch, and a chunk takes a few samples from every shard. So nothing
 moves between devices, and the function's own program is the same for a batch of any size.
 """
 
@@ -15,13 +15,15 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding
 
 from .._runtime.arguments import is_key
+from .._runtime.chunks import DEVICE_AXIS, ChunkedMap, Devices, spread
 from .._runtime.host_errors import original_errors
-from ._chunks import DEVICE_AXIS, ChunkedMap, Devices, spread
 
 
-def run_resident(mapped: ChunkedMap, samples: Any, shared: Any, chunk: int, devices: Devices) -> Any:
+def run_resident(
+    mapped: ChunkedMap, samples: list[Any], shared: list[Any], chunk: int, devices: Devices
+) -> list[Any]:
     """The results for all samples, stacked in JAX arrays on `devices`."""
-    total = len(jax.tree.leaves(samples)[0])
+    total = len(samples[0])
     mesh, padded = spread(chunk, devices)
     program = mapped.compiled(samples, shared, padded, mesh)
     steps = math.ceil(total / padded)
@@ -53,9 +55,9 @@ def _placed(array: Any, size: int, mesh: Mesh) -> jax.Array:
 
 @partial(jax.jit, static_argnames=("steps", "mesh"))
 def _take(samples: Any, step: int, steps: int, mesh: Mesh) -> Any:
-    def take(stretch: jax.Array) -> jax.Array:
-        size = len(stretch) // steps
-        return jax.lax.dynamic_slice_in_dim(stretch, step * size, size)
+    def take(shard: jax.Array) -> jax.Array:
+        size = len(shard) // steps
+        return jax.lax.dynamic_slice_in_dim(shard, step * size, size)
 
     return _on_each_device(take, mesh, samples)
 
@@ -65,8 +67,8 @@ def _put(results: Any, found: Any, step: int, steps: int, mesh: Mesh) -> Any:
     def blank(part: jax.Array) -> jax.Array:
         return jnp.zeros_like(part, shape=(steps * len(part), *part.shape[1:]))
 
-    def put(stretch: jax.Array, part: jax.Array) -> jax.Array:
-        return jax.lax.dynamic_update_slice_in_dim(stretch, part, step * len(part), 0)
+    def put(shard: jax.Array, part: jax.Array) -> jax.Array:
+        return jax.lax.dynamic_update_slice_in_dim(shard, part, step * len(part), 0)
 
     return _on_each_device(
         put, mesh, _on_each_device(blank, mesh, found) if results is None else results, found

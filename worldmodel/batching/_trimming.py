@@ -12,7 +12,7 @@ import jax
 from jax.tree_util import keystr
 
 from .._runtime.arguments import Constants, is_array, split
-from ._sample import numbers_as_arrays
+from .._runtime.samples import numbers_as_arrays
 
 Lengths = tuple[int, ...]
 

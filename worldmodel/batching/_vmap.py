@@ -4,22 +4,22 @@ import functools
 import math
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from .._runtime import checks
-from .._runtime.arguments import Constants, is_array, is_tracing, split
+from .._runtime.arguments import is_tracing
+from .._runtime.axes import argument_axes
+from .._runtime.chunks import CPU_CHUNK, ChunkedMap, Devices, shaped, spread
+from .._runtime.fingerprints import Fingerprint, fingerprint
 from .._runtime.host_errors import deferred_errors
-from .._runtime.programs import Work
-from .._runtime.remembered import Remembered
-from ._axes import Axis, argument_axes, batch_size
-from ._chunks import CPU_CHUNK, ChunkedMap, Devices, default_devices, shaped, signature, spread
-from ._named_axis import ACROSS_CHUNKS, ACROSS_DEVICES, BatchAxis
+from .._runtime.samples import Result, Sample, split_call
+from .._runtime.threads import default_devices
+from ._named_axis import ACROSS_CHUNKS, ACROSS_DEVICES, BatchAxis, axis_operations
 from ._resident import run_resident
-from ._sample import Result, Sample, Trace, inspect, move_axis
 
 
 def vmap(
@@ -35,7 +35,7 @@ def vmap(
     """Like `jax.jit(jax.vmap(fn))`, but in chunks that fit in memory, on every core or device.
 
     Only arrays are mapped. Anything else, such as a string, a flag or a Python number, reaches `fn` as it is, and
-    a new value compiles again.
+    a new value compiles again. `fn` is traced at every call, and compiled only if its trace is new.
 
     Args:
         fn: A function of one sample. If it is a pytree, such as a network, all samples share its arrays.
@@ -62,78 +62,69 @@ def vmap(
 
     @functools.wraps(fn, updated=())
     def mapped(*args: Any, **kwargs: Any) -> Any:
-        return run(fn, args, kwargs, argument_axes(fn, in_axes, args, kwargs), out_axes, options)
+        axes = argument_axes(fn, in_axes, args, kwargs)
+        sample, rows, shared = split_call(fn, args, kwargs, axes, out_axes)
+        return mapper(sample, rows, shared, options)(rows, shared).joined()
 
     return mapped
 
 
 @dataclass(frozen=True)
 class Options:
-    """The keywords of `vmap`, how many samples suit one core, and what to compile for."""
+    """The keywords of `vmap`, and how many samples suit one core."""
 
     chunk: int | None = None
     devices: Devices = ()
     axis_name: Hashable = None
     memory: int | None = None
     per_core: int = CPU_CHUNK
-    work: Work = Work.ANY
 
 
-def run(
-    fn: Callable[..., Any], args: Any, kwargs: Any, axes: Sequence[Axis], out_axes: Any, options: Options
-) -> Any:
-    """Map `fn`, given an axis for each array in its arguments."""
-    constants, arrays = split((fn, args, kwargs))
-    axes = [Axis("fn", None)] * (len(arrays) - len(axes)) + list(axes)
-    size = batch_size(axes, arrays)
-    pairs = [(array, position) for array, (_, position) in zip(arrays, axes, strict=True)]
-    rows = [move_axis(array, position, 0) for array, position in pairs if position is not None]
-    shared = [array for array, position in pairs if position is None]
-    out_axes = jax.tree.map(lambda axis: axis.item() if is_array(axis) else axis, out_axes)
-    call = constants, tuple(axis.position is not None for axis in axes), split(out_axes)[0]
+def mapper(
+    sample: Sample, rows: list[Any], shared: list[Any], options: Options
+) -> Callable[[list[Any], list[Any]], Result]:
+    """A function that maps `sample` over any rows and shared arrays that are shaped like these."""
     if is_tracing():
-        result = _inline(Sample(*call), rows, shared, options)
-    else:
-        programs = _programs(
-            *call, options.axis_name, None if options.axis_name is None else size, options.work
+        return lambda rows, shared: _inline(sample, rows, shared, options)
+    return CompiledMap(sample, rows, shared, options)
+
+
+class CompiledMap:
+    """A call that has been traced, and the program that suits what it does with the named axis."""
+
+    def __init__(self, sample: Sample, rows: list[Any], shared: list[Any], options: Options) -> None:
+        fn, name, size = jax.jit(lambda rows, shared: sample(rows, shared)), options.axis_name, len(rows[0])
+        self.trace = _trace(fn, shaped(rows, ()), shared, name, max(size, 1))
+        self._options, self._devices = options, options.devices or default_devices()
+        operations = self.trace.operations
+        self._has_collectives = bool(size) and not ACROSS_CHUNKS.issuperset(operations)
+        if self._has_collectives and options.chunk is not None and options.chunk < size:
+            raise _needs_whole_batch(operations, name, size, f"chunk={options.chunk} runs them in turn")
+        # Only as one batch on one device does `jax.vmap` itself give the axis its true size and order.
+        is_whole = self._has_collectives and (
+            min(size, len(self._devices)) == 1 or not ACROSS_DEVICES.issuperset(operations)
         )
-        result = programs.run(rows, shared, options)
-    return result.form.join(result.stacked, result.common)
+        self._is_indexed = is_indexed = name is not None and not is_whole
+        self._devices = self._devices[:1] if is_whole else self._devices
 
+        def one(rows: list[Any], shared: list[Any]) -> Result:
+            return (
+                BatchAxis(name, size, rows[-1]).run(fn, rows[:-1], shared) if is_indexed else fn(rows, shared)
+            )
 
-class _Programs:
-    """The ways to run one call, and what has been compiled for each. A named axis fixes the batch's size."""
+        def program(*parts: str) -> ChunkedMap:
+            def chosen(rows: list[Any], shared: list[Any]) -> list[Any]:
+                result = one(rows, shared)
+                return [array for part in parts for array in getattr(result, part)]
 
-    def __init__(
-        self,
-        constants: Constants,
-        mapped: tuple[bool, ...],
-        out_axes: Constants,
-        name: Hashable,
-        size: int | None,
-        work: Work,
-    ) -> None:
-        sample = Sample(constants, mapped, out_axes)
-        self._name, self._traces = name, dict[Hashable, Trace]()
-        self._fn = fn = jax.jit(lambda rows, shared: sample(rows, shared))
-        self._host_errors: list[Exception] = []
+            axis = None if name is None else (size, is_whole)
+            return ChunkedMap(chosen, name, key=(self.trace.fingerprint, name, axis, parts))
 
-        def indexed(rows: list[Any], shared: list[Any]) -> Result:
-            return BatchAxis(name, size or 0, rows[-1]).run(fn, rows[:-1], shared)
+        self._stacked, self._common = program("stacked"), program("common")
+        self._both = program("stacked", "common")
 
-        # A function that does not use the axis, one that only reads its index, and one whose samples confer.
-        self._plain = ChunkedMap(lambda rows, shared: fn(rows, shared).stacked, work=work)
-        self._indexed = ChunkedMap(lambda rows, shared: indexed(rows, shared).stacked)
-        self._common = ChunkedMap(lambda rows, shared: fn(rows, shared).common, name)
-        self._whole, self._split = ChunkedMap(fn, name), ChunkedMap(indexed, name)
-
-    def run(self, rows: list[Any], shared: list[Any], options: Options) -> Result:
-        size, key = len(rows[0]), signature(rows, shared)
-        if key not in self._traces:
-            self._traces[key] = inspect(self._fn, shaped(rows, ()), shared, self._name, max(size, 1))
-        result, operations = self._traces[key]
-        if size and not ACROSS_CHUNKS.issuperset(operations):
-            return self._together(rows, shared, operations, options)
+    def __call__(self, rows: list[Any], shared: list[Any]) -> Result:
+        result, options, size = self.trace.result, self._options, len(rows[0])
         if size == 0:
             if result.common:
                 raise ValueError("the batch is empty, so it has no result for out_axes=None")
@@ -141,40 +132,58 @@ class _Programs:
             return result._replace(
                 stacked=[xp.zeros((0, *like.shape), like.dtype) for like in result.stacked]
             )
-        common = []
-        if result.common:
-            common = [leaf[0] for leaf in _apart(self._common, [row[:1] for row in rows], shared, options)]
-        if not result.stacked:
-            return result._replace(common=common)
-        mapped, rows = (self._indexed, _with_index(rows)) if operations else (self._plain, rows)
-        return Result(result.form, _apart(mapped, rows, shared, options), common)
-
-    def _together(
-        self, rows: list[Any], shared: list[Any], operations: Sequence[str], options: Options
-    ) -> Result:
-        """Run all samples at once, as collectives need."""
-        size, devices = len(rows[0]), options.devices or default_devices()
-        if options.chunk is not None and options.chunk < size:
-            raise _needs_whole_batch(operations, self._name, size, f"chunk={options.chunk} runs them in turn")
-        if min(size, len(devices)) > 1 and ACROSS_DEVICES.issuperset(operations):
-            mapped, rows = self._split, _with_index(rows)
+        rows = [*rows, np.arange(size, dtype=np.int32)] if self._is_indexed else rows
+        if self._has_collectives:
+            arrays = self._all_at_once(rows, shared)
+            stacked, common = arrays[: len(result.stacked)], arrays[len(result.stacked) :]
         else:
-            mapped, devices = self._whole, devices[:1]
-        mesh, padded = spread(size, devices)
-        with deferred_errors(self._host_errors):
-            needed = mapped.bytes_needed(rows, shared, padded, mesh)
+            stacked = result.stacked and _in_chunks(self._stacked, rows, shared, options)
+            common = result.common and _in_chunks(self._common, [row[:1] for row in rows], shared, options)
+        return Result(result.structure, stacked, [array[0, ...] for array in common])
+
+    def _all_at_once(self, rows: list[Any], shared: list[Any]) -> list[Any]:
+        size, options = len(rows[0]), self._options
+        mesh, padded = spread(size, self._devices)
+        with deferred_errors():
+            needed = self._both.bytes_needed(rows, shared, padded, mesh)
             if options.memory is not None and needed > options.memory:
                 reason = f"they take {needed:,} bytes on each device and memory is {options.memory:,}"
-                raise _needs_whole_batch(operations, self._name, size, reason)
-            result = run_resident(mapped, rows, shared, size, devices)
-        result = result._replace(common=[leaf[0] for leaf in result.common])
-        return result if options.devices else jax.tree.map(np.array, result)
+                raise _needs_whole_batch(self.trace.operations, options.axis_name, size, reason)
+            arrays = run_resident(self._both, rows, shared, size, self._devices)
+        return arrays if options.devices else [np.array(array) for array in arrays]
 
 
-_programs = Remembered(_Programs, most=64)
+class Trace(NamedTuple):
+    """The shapes of one sample's result, what the function does with the named axis, and its fingerprint."""
+
+    result: Result
+    operations: tuple[str, ...]
+    fingerprint: Fingerprint
 
 
-def _apart(mapped: ChunkedMap, rows: list[Any], shared: list[Any], options: Options) -> list[Any]:
+def _trace(fn: Callable[..., Result], rows: Any, shared: Any, axis_name: Hashable, size: int) -> Trace:
+    """Trace a sample, and check that the results said to be common to all samples are."""
+    named = [] if axis_name is None else [(axis_name, size)]
+    program, result = jax.make_jaxpr(fn, axis_env=named, return_shape=True)(rows, shared)
+    batch = [jax.ShapeDtypeStruct((size, *row.shape), row.dtype) for row in rows]
+
+    def is_common(part: slice) -> bool:
+        mapped = jax.vmap(lambda *args: fn(*args).common[part], (0, None), None, axis_name=axis_name)
+        try:
+            jax.eval_shape(mapped, batch, shared)
+        except ValueError:
+            return False
+        return True
+
+    if result.common and not is_common(slice(None)):
+        paths = [path for path, position in result.structure.axes if position is None]
+        path = next(path for index, path in enumerate(paths) if not is_common(slice(index, index + 1)))
+        raise ValueError(f"out_axes gives None for {path}, but it differs between samples")
+    operations = tuple(axis_operations(program.jaxpr, axis_name)) if named else ()
+    return Trace(result, operations, fingerprint(program, len(result.stacked)))
+
+
+def _in_chunks(mapped: ChunkedMap, rows: list[Any], shared: list[Any], options: Options) -> list[Any]:
     """Run samples that do not depend on one another, a chunk at a time."""
     size, devices = len(rows[0]), options.devices
     chunk = options.chunk
@@ -196,7 +205,7 @@ def _inline(sample: Sample, rows: list[Any], shared: list[Any], options: Options
     chunk = min(options.chunk or size, size)
     operations: tuple[str, ...] = ()
     if chunk < size or jax.tree.leaves(sample.out_axes.join([]), is_leaf=lambda axis: axis is None) != [0]:
-        operations = inspect(lambda rows, _: fn(rows), shaped(rows, ()), (), name, size).operations
+        operations = _trace(lambda rows, _: fn(rows), shaped(rows, ()), (), name, size).operations
     if chunk == size:
         result = jax.vmap(fn, axis_name=name)(rows)
     elif not ACROSS_CHUNKS.issuperset(operations):
@@ -211,10 +220,6 @@ def _inline(sample: Sample, rows: list[Any], shared: list[Any], options: Options
         chunks = jax.lax.map(jax.vmap(one), indices.reshape(-1, chunk))
         result = jax.tree.map(lambda leaf: jax.lax.collapse(leaf, 0, 2)[:size], chunks)
     return result._replace(common=[leaf[0] for leaf in result.common])
-
-
-def _with_index(rows: list[Any]) -> list[Any]:
-    return [*rows, np.arange(len(rows[0]), dtype=np.int32)]
 
 
 def _needs_whole_batch(operations: Sequence[str], name: Hashable, size: int, reason: str) -> ValueError:

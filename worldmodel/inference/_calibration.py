@@ -19,8 +19,8 @@ from .._geometry.symmetry import Symmetry
 from .._runtime import checks
 from ..batching import unstack
 from ._amortized import Amortized
-from ._conditioning import check_names
-from ._entry import Method, infer
+from ._conditioning import check_names, condition
+from ._entry import Method, checked_method, solve
 from ._model import model_of
 from ._placements import symmetries_of
 from ._posterior import InferenceError, numpy_generator
@@ -81,7 +81,7 @@ def calibrate(
         truth: Simulate this episode instead, to see what a wrong model costs. It has the same sites and arguments.
     """
     observe = (observe,) if isinstance(observe, str) else observe
-    model, _ = model_of(episode, args)
+    method, (model, arrays) = checked_method(method), model_of(episode, args)
     check_names(model, dict.fromkeys(observe), "observe")
     truth_key, tie_key, key = jax.random.split(key, 3)
     records = unstack(
@@ -95,15 +95,15 @@ def calibrate(
                 name: record[name][:steps] if name in model.looped else record[name]
                 for name in sorted(model.sites.keys() & record)
             }
-            observed = {name: cut[name] for name in observe}
+            problem = Problem(*condition(model, arrays, {name: cut[name] for name in observe}))
             try:
-                posterior = infer(episode, observed, method, key=trial_key, args=args)
+                posterior = solve(problem, method, trial_key)
             except InferenceError as error:  # leaving out the hard trials would flatter the method
                 posterior = error.posterior
             if not rows:
-                symmetries = symmetries_of(Problem.of(episode, observed, args))
+                symmetries = symmetries_of(problem)
             if isinstance(method, Amortized):
-                method = posterior.network
+                method = checked_method(posterior.network)
             warned += posterior.diagnostics["warnings"][:1]
             found = {name: (draws, cut[name]) for name, draws in posterior.draws.items() if name in cut}
             found |= {name: _about_mean(*found[name], symmetries[name]) for name in symmetries.keys() & found}

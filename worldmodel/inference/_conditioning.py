@@ -1,7 +1,7 @@
 """A model and its observations, checked against each other."""
 
 import warnings
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -10,9 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from .._episode.loop import Rollout
+from .._episode.loop import Rollout, loop
+from .._episode.rows import without_handlers
 from .._runtime import checks
-from ._model import Model, model_of
+from ._model import Model, Value
 from ._probes import keyed, used_where_masked
 from ._scoring import PRNG_KEY, Observation, Scorer, padded
 from ._sites import Site
@@ -104,13 +105,13 @@ class Structure:
     ) -> tuple[list[Array], Any]:
         """Run the first steps. Gives the last state, and what `keep` takes from each step's scorer."""
 
-        def step(state: list[Array], inputs: Any) -> tuple[list[Array], Any]:
-            t, values, row = inputs
+        def step(state: list[Array], t: Array, values: Any, row: Observations) -> tuple[list[Array], Any]:
             scorer, state = self.step(rollout, state, t, values, row, key, **options)
             return state, keep(scorer)
 
         per_step = {name: value for name, value in latents.items() if name in self.model.within}
-        return jax.lax.scan(step, self.model.state(rollout.carry), (jnp.arange(rows), per_step, data.series))
+        with without_handlers():
+            return loop(step, self.model.state(rollout.carry), rows, per_step, data.series)[:2]
 
     def blank(self, rows: int) -> dict[str, Array]:
         """Zeros for each latent."""
@@ -128,18 +129,14 @@ class Structure:
             return keep(scorer)
         return keep(scorer) | self.steps(rollout, data, rows, blank, key, keep, **options)[1]
 
-    def program(self, *name: Any, build: Callable[[], Any]) -> Any:
-        """What `build` gives, made once for this structure and name."""
-        if (self, name) not in self.model.programs:
-            self.model.programs[self, name] = build()
-        return self.model.programs[self, name]
+    def cached(self, *name: Hashable, build: Callable[[], Value]) -> Value:
+        """`Model.cached`, for this choice of observed sites."""
+        choice = self.static, self.per_step, self.whole, self.hidden, self.points, self.flat
+        return self.model.cached((choice, *name), build)
 
 
-def condition(
-    episode: Callable[..., Any], observed: Mapping[str, Any], args: Sequence[Any]
-) -> tuple[Structure, Data, int]:
+def condition(model: Model, arrays: list[Any], observed: Mapping[str, Any]) -> tuple[Structure, Data, int]:
     """The parts of a `Problem`. The last is the number of steps observed."""
-    model, arrays = model_of(episode, args)
     check_names(model, observed)
     structure = structure_of(model, observed)
     within = {} if structure.whole else model.within
@@ -184,7 +181,7 @@ def structure_of(model: Model, observed: Iterable[str]) -> Structure:
         outside = like((model.sites if whole else model.before).values())
         return bool(keyed(structure, Data(list(model.array_types), outside, series), 2, [*images, PRNG_KEY]))
 
-    return replace(structure, hidden=structure.program("hidden", frozenset(observed), build=is_hidden))
+    return replace(structure, hidden=structure.cached("hidden", frozenset(observed), build=is_hidden))
 
 
 def check_names(model: Model, values: Mapping[str, Any], argument: str = "observed") -> None:
@@ -195,7 +192,7 @@ def check_names(model: Model, values: Mapping[str, Any], argument: str = "observ
             continue
         if name in model.names:
             raise ValueError(
-                f"{argument} names {name!r}, which is not left to chance: it is deterministic or already "
+                f"{argument} names {name!r}, which is not random: it is deterministic or already "
                 "observed. Only a numpyro.sample site, with noise of its own, can be given a value."
             )
         raise ValueError(
@@ -233,8 +230,8 @@ def observation(model: Model, name: str, given: Any, *, one_row: bool = False) -
                 f"{name!r} has a gap in part of one {traits.family} value, and the rest has no known density by "
                 "itself. Give all of that value or none of it, or split it into several sites."
             )
-    if name in model.doubts and (doubt := model.doubts[name](value)):
-        warnings.warn(f"in what is observed for {name!r}, {doubt}", stacklevel=2)
+    if name in model.value_checks and (warning := model.value_checks[name](value)):
+        warnings.warn(f"in what is observed for {name!r}, {warning}", stacklevel=2)
     if seen.size and not seen.any() and not one_row:
         warnings.warn(f"all that is observed for {name!r} is NaN or masked, so it says nothing", stacklevel=2)
     return Observation(value.astype(site.dtype), None if seen.all() else seen)

@@ -41,6 +41,12 @@ def infer(
         args: The episode's arguments, as for `simulate`.
         progress: Whether to show a progress bar. By default, only on a terminal and in a notebook.
     """
+    method = checked_method(method)
+    with showing(progress):
+        return solve(Problem.of(episode, observed, args), method, key)
+
+
+def checked_method(method: Method | None) -> Method:
     method = SMC() if method is None else method
     if isinstance(method, type):
         raise TypeError(f"method must be an instance: write {method.__name__}()")
@@ -49,14 +55,17 @@ def infer(
             "method must be SMC(), NUTS(), SVI(), Amortized(), a PosteriorNetwork or a function of a problem "
             f"and a key, not {method!r}"
         )
-    with showing(progress):
-        problem = Problem.of(episode, observed, args)
-        posterior = method(problem, key)
+    return method
+
+
+def solve(problem: Problem, method: Method, key: Array) -> Posterior:
+    """Run a method, check what it returns, and issue its warnings."""
+    posterior = method(problem, key)
     function = method.func if isinstance(method, partial) else method
     name = getattr(function, "__name__", type(function).__name__)
     if not isinstance(posterior, Posterior):
         raise TypeError(f"the method {name} must return Posterior(draws), not a {type(posterior).__name__}")
     posterior = posterior._completed(problem, name)
     for warning in posterior.diagnostics["warnings"]:
-        warnings.warn(warning, stacklevel=2)
+        warnings.warn(warning, stacklevel=3)
     return posterior

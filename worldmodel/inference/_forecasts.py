@@ -13,8 +13,8 @@ from numpyro.primitives import _PYRO_STACK, Messenger
 from .._episode.loop import Rollout, dependent_outputs
 from .._episode.simulation import by_body, run_episode
 from .._runtime import checks
+from .._runtime.chunks import ChunkedMap
 from ..batching import unstack
-from ..batching._chunks import ChunkedMap
 from ._conditioning import Data, Structure, check_names
 from ._model import IN_STEP, Model, model_of, repeating
 from ._posterior import Posterior
@@ -94,9 +94,7 @@ def forecast(
     if posterior.steps and model.asks_key["before"]:
         _check_no_lasting_noise(structure, shared[0])
     replays = posterior.steps if posterior._state is None else 0
-    program = structure.program(
-        "forecast", steps, replays, build=lambda: ChunkedMap(_Continuation(structure, steps, replays))
-    )
+    program = ChunkedMap(_Continuation(structure, steps, replays))
     return Futures(by_body(program((jax.random.split(key, samples), *draws), shared)))
 
 
@@ -194,7 +192,7 @@ def _check_no_lasting_noise(structure: Structure, data: Data) -> None:
         scorer, state = structure.step(rollout, state, jnp.zeros((), int), blank, {}, key)
         return scorer.prior, scorer.likelihood, state
 
-    if structure.program("lasting noise", build=lambda: keys_used(next_step, [PRNG_KEY], data)):
+    if structure.cached("lasting noise", build=lambda: keys_used(next_step, [PRNG_KEY], data)):
         raise ValueError(
             f"every step uses noise that is drawn once, from {PRNG_KEY} or a param's random initialiser. A posterior "
             "does not hold it, so it cannot be carried on: draw it with numpyro.sample, or pass it in args."

@@ -19,8 +19,9 @@ from jaxtyping import Array
 from numpyro.diagnostics import effective_sample_size, split_gelman_rubin
 
 from .._runtime import checks
+from .._runtime.chunks import ChunkedMap
 from .._runtime.host_errors import original_errors
-from ..batching._chunks import ChunkedMap
+from .._runtime.programs import Program, cached
 from ._conditioning import Data
 from ._posterior import Posterior
 from ._problem import Problem
@@ -64,9 +65,7 @@ class NUTS:
             density = SmoothDensity.of(problem, "NUTS")
             start_key, key = jax.random.split(key)
             starts = density.starts(problem._data, start_key, self.chains)
-            blank, segment = problem._structure.program(
-                self, problem.steps, build=lambda: self._programs(density, starts[0], problem._data)
-            )
+            blank, segment = self._programs(density, starts[0], problem._data)
             states = jax.tree.map(lambda like: np.zeros((self.chains, *like.shape), like.dtype), blank)
             states = states._replace(
                 z=starts, rng_key=jax.random.key_data(jax.random.split(key, self.chains))
@@ -116,7 +115,9 @@ class NUTS:
             return jax.lax.fori_loop(0, count, step, (state, rows))
 
         key = jax.random.key_data(jax.random.key(0))  # raw, since a state passes through NumPy
-        return jax.eval_shape(lambda *args: begin(*args)[1], key, start, data), ChunkedMap(segment)
+        name = *density.key, self
+        blank = cached(name, lambda: jax.eval_shape(lambda *args: begin(*args)[1], key, start, data))
+        return blank, ChunkedMap(segment, key=name)
 
 
 @dataclass(frozen=True)
@@ -145,9 +146,7 @@ class SVI:
             density = SmoothDensity.of(problem, "SVI")
             start_key, fit_key, draw_key = jax.random.split(key, 3)
             (start,) = density.starts(problem._data, start_key, 1)
-            fit = problem._structure.program(
-                self, problem.steps, build=lambda: jax.jit(partial(self._fit, density))
-            )
+            fit = Program(partial(self._fit, density), (*density.key, self))
             shear = np.zeros((len(start),) * 2 if len(start) <= MAX_DENSE else 0, start.dtype)
             state = jax.device_get(self._optimizer.init((start, np.full_like(start, -3), shear)))
             for first, last in _segments(self.steps, self.steps):

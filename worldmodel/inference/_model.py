@@ -4,12 +4,12 @@
 method can run the steps one at a time, and as few as it likes. The user writes no second model.
 """
 
-import functools
 import math
-from collections.abc import Callable, Hashable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import replace
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -22,8 +22,9 @@ from numpyro.primitives import _PYRO_STACK, Messenger
 from .._episode.loop import ControlFlow, Rollout, Step, with_parameters
 from .._episode.rows import ONCE, Index, Message, Path, Row, Source
 from .._episode.sites import Sites
-from .._runtime.arguments import Constant, Constants, is_array, split_arguments
-from .._runtime.bindings import Bindings
+from .._runtime.arguments import Constant, Constants, check_episode, is_array, split
+from .._runtime.fingerprints import Fingerprint, Token, fingerprint
+from .._runtime.programs import Key, cached, gc_paused, is_cached
 from ._densities import Factors
 from ._scoring import draw
 from ._sites import MAX_SITE_SIZE, Site
@@ -31,6 +32,8 @@ from ._sites import MAX_SITE_SIZE, Site
 # Handlers that an episode may have around its own rollout, and whose effect on one step we can repeat.
 IN_STEP = (handlers.condition, handlers.substitute, handlers.replay, handlers.do, *ONCE)
 REPEATABLE = (*IN_STEP, handlers.lift, handlers.infer_config, ControlFlow)
+
+Value = TypeVar("Value")
 
 
 class Traits(NamedTuple):
@@ -49,8 +52,20 @@ class Traits(NamedTuple):
     inseparable: tuple[slice, ...] | None
 
 
+class _Parts(NamedTuple):
+    """What is found by stopping the episode at its rollout and running one step. `Model` explains the fields."""
+
+    before: "_Survey"
+    step: "_Survey"
+    steps: int | None
+    state_types: list[jax.ShapeDtypeStruct | None]
+    max_size: int
+
+
 class Model:
-    """What an episode's sites are, and where they lie. It also keeps the programs compiled for the episode.
+    """What an episode's sites are, and where they lie. Making one traces the episode as it is now.
+
+    Two models are equal if their traces are, and then they share their compiled programs.
 
     Attributes:
         sites: Every sample site that the model leaves open, with a time axis if it is in a rollout.
@@ -58,21 +73,45 @@ class Model:
         within: Those in its step, with the shape of one row.
         steps: Its length. It is None if there is no rollout that can be taken apart.
         derived: The small deterministic sites of the whole episode, of the part before the rollout, and of its step.
-        doubts: For sites whose distribution has one, a function that says what looks wrong in an observed value.
+        value_checks: For sites whose distribution has one, a function that says what looks wrong in an observed value.
         self_observed: Whether the step, and the code after the rollout, score something by `obs=` or `factor`.
         traits: Of each site's distribution.
         asks_key: Whether the whole episode, the part before the rollout, and its step, call `numpyro.prng_key`.
+        state_types: For each leaf of the carry its type, or None if no step changes it.
         max_size: The most numbers in one step's site that is stored. It is greater if the rollout is in a plate.
     """
 
     def __init__(self, episode: Callable[..., Any], constants: Constants, arrays: Sequence[Any]) -> None:
         self._episode, self._constants = episode, constants
-        self.programs: dict[Any, Any] = {}
-        self.array_types, self._has_parameters = arrays, False
-        self.steps: int | None = None
-        self.within: dict[str, Site] = {}
-        self.self_observed = {"step": False, "after": False}
-        jax.eval_shape(self._study, jax.random.key(0), arrays)
+        self.array_types, self._is_shared = arrays, True
+        whole, self.fingerprint = self._trace()
+        self._key, self._has_parameters = self.fingerprint, whole.late_parameters
+        parts = cached((self._key, "parts"), self._take_apart)
+        before, step, self.steps, self.state_types, self.max_size = parts
+        self.sites, self.before, self.within = whole.open, before.open, step.open
+        self.names, self.looped, self.traits = whole.names, whole.looped, whole.traits
+        self.value_checks, self.scores_itself = whole.value_checks, bool(whole.scored - whole.substituted)
+        surveys = {"whole": whole, "before": before, "step": step}
+        self.derived = {part: self._small(survey) for part, survey in surveys.items()}
+        self.asks_key = {part: survey.asks_key for part, survey in surveys.items()}
+        self.self_observed = {
+            "step": bool(step.scored),
+            "after": self.steps is not None and bool(whole.scored - before.scored - step.scored),
+        }
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Model) and self.fingerprint == other.fingerprint
+
+    def __hash__(self) -> int:
+        return hash(self.fingerprint.digest)
+
+    def cached(self, name: Key, build: Callable[[], Value]) -> Value:
+        """What `build` gives for any equal model. It may run the episode, and must give data or a program."""
+        if self._is_shared and not is_cached((self._key, *name)) and self._trace()[1] != self.fingerprint:
+            # The episode has changed since this model was made, so what it gives now is for this model alone.
+            token = Constant(Token())
+            self._key, self._is_shared = Fingerprint(self._key.digest, (token,)), False
+        return cached((self._key, *name), build)
 
     def run(self, arrays: Sequence[Any]) -> Any:
         """The whole episode, under whatever handlers are active."""
@@ -100,58 +139,53 @@ class Model:
             self.run(arrays)
         return pause
 
-    def _study(self, key: Array, arrays: Sequence[Any]) -> None:
-        with handlers.block(), handlers.seed(rng_seed=key):
-            with Sites(), (whole := _Survey(key)):
+    def _trace(self) -> tuple["_Survey", Fingerprint]:
+        """Draw and score every site of the whole episode, so that the trace holds all that a method can read."""
+        whole = _Survey()
+
+        def run(key: Array, arrays: Sequence[Any]) -> list[Any]:
+            with handlers.block(), handlers.seed(rng_seed=key), Sites(), whole.drawing(key) as values:
                 self.run(arrays)
-            self._has_parameters = whole.late_parameters
-            with (before := _Survey(key)):
-                pause = self._paused(arrays)
-        rollout, self.max_size = pause.rollout, MAX_SITE_SIZE * pause.recordings
-        self.sites, self.before, self.looped = whole.open, before.open, whole.looped
-        self.names, self.scores_itself = whole.names, bool(whole.scored - whole.substituted)
-        self.doubts, self.traits = whole.doubts, whole.traits
-        self.derived = {"whole": self._small(whole), "before": self._small(before), "step": {}}
-        self.asks_key = {"whole": whole.asks_key, "before": before.asks_key, "step": False}
-        if rollout is None:
-            return
+            return values
 
-        def one_step(carry: Any) -> None:
-            with handlers.block(), handlers.seed(rng_seed=key), (step := _Survey(key)):
+        with gc_paused():
+            trace = jax.make_jaxpr(run)(jax.random.key(0), self.array_types)
+            return whole, fingerprint(trace, whole.events, whole.open, whole.traits)
+
+    def _take_apart(self) -> _Parts:
+        parts = _Parts(_Survey(), _Survey(), None, [], MAX_SITE_SIZE)
+
+        def one_step(key: Array, rollout: Rollout, carry: Any) -> None:
+            nonlocal parts
+            with handlers.block(), handlers.seed(rng_seed=key), parts.step.drawing(key):
                 following = rollout.step(carry, jnp.zeros((), int))
-            self.within, self.steps, self.derived["step"] = step.open, rollout.steps, self._small(step)
-            self.asks_key["step"] = step.asks_key
-            self.self_observed = {
-                "step": bool(step.scored),
-                "after": bool(whole.scored - before.scored - step.scored),
-            }
-            pairs = zip(jax.tree.leaves(carry), jax.tree.leaves(following), strict=True)
-            self.state_types = [
+            types = [
                 None if new is old else jax.ShapeDtypeStruct(jnp.shape(new), jnp.result_type(new))
-                for old, new in pairs
+                for old, new in zip(jax.tree.leaves(carry), jax.tree.leaves(following), strict=True)
             ]
+            parts = parts._replace(steps=rollout.steps, state_types=types)
 
-        jax.eval_shape(one_step, rollout.carry)
+        def start(key: Array, arrays: Sequence[Any]) -> None:
+            nonlocal parts
+            with handlers.block(), handlers.seed(rng_seed=key), parts.before.drawing(key):
+                pause = self._paused(arrays)
+            parts = parts._replace(max_size=MAX_SITE_SIZE * pause.recordings)
+            if pause.rollout is not None:
+                jax.eval_shape(partial(one_step, key, pause.rollout), pause.rollout.carry)
+
+        jax.eval_shape(start, jax.random.key(0), self.array_types)
+        return parts
 
     def _small(self, survey: "_Survey") -> dict[str, Site]:
         return {name: site for name, site in survey.derived.items() if site.size <= self.max_size}
 
 
 def model_of(episode: Callable[..., Any], args: Sequence[Any]) -> tuple[Model, list[Any]]:
-    """The episode's model, remembered from an earlier call if it can be, and the arrays among `args`."""
-    if not callable(episode):
-        raise TypeError(
-            f"episode must be a function, not {type(episode).__name__}: pass it without calling it"
-        )
-    constants, arrays = split_arguments(args)
-    types = tuple(jax.ShapeDtypeStruct(array.shape, jax.typeof(array).dtype) for array in arrays)
-    bindings = Bindings([episode]), constants.bindings()
-    return _remembered(Constant(episode), constants, types, bindings), arrays
-
-
-@functools.lru_cache(maxsize=8)
-def _remembered(episode: Constant, constants: Constants, types: tuple[Any, ...], _: Hashable) -> Model:
-    return Model(episode.value, constants, list(types))
+    """The episode's model, and the arrays among `args`."""
+    check_episode(episode, args)
+    constants, arrays = split(tuple(args))
+    types = [jax.ShapeDtypeStruct(array.shape, jax.typeof(array).dtype) for array in arrays]
+    return Model(episode, constants, types), arrays
 
 
 def repeating(around: Sequence[Messenger], step: Step, steps: int | None) -> Step:
@@ -195,23 +229,39 @@ class _Pause(Messenger):
 
 
 class _Survey(Source):
-    """Notes each site's name, and whether it is open, scored by the model itself, or in a loop."""
+    """Notes each site's name, and whether it is open, scored by the model itself, or in a loop.
 
-    def __init__(self, key: Array) -> None:
+    Attributes:
+        events: The sites and rollouts, in order, with what their trace does not show.
+    """
+
+    def __init__(self) -> None:
         super().__init__()
+        self.events: list[tuple[Any, ...]] = []
         self.names: set[str] = set()
         self.open: dict[str, Site] = {}
         self.derived: dict[str, Site] = {}
         self.scored: set[str] = set()
         self.substituted: set[str] = set()
         self.looped: set[str] = set()
-        self.doubts: dict[str, Callable[[Any], str | None]] = {}
+        self.value_checks: dict[str, Callable[[Any], str | None]] = {}
         self.traits: dict[str, Traits] = {}
         self.asks_key = self.late_parameters = self._has_rollout = False
-        self._key = key
+        self._key: Array | None = None
+        self._values: list[Any] = []
         self._rows: dict[str, tuple[Site | None, bool]] = {}  # the site if it is open, and if it is in a loop
 
+    @contextmanager
+    def drawing(self, key: Array) -> Iterator[list[Any]]:
+        """Handle one run. Gives its sites' values and log densities, and keeps none of them afterwards."""
+        self._key = key
+        with self:
+            yield self._values
+        self._key, self._values = None, []
+
     def process_message(self, msg: Message) -> None:
+        if msg["type"] == "rollout":
+            self.events.append(tuple(type(each) for each in _PYRO_STACK[_PYRO_STACK.index(self) :]))
         self.asks_key |= msg["type"] == "prng_key"
         self._has_rollout |= msg["type"] == "rollout"
         self.late_parameters |= self._has_rollout and (msg["type"] == "param" or _is_lifted(msg))
@@ -227,13 +277,17 @@ class _Survey(Source):
                 type(base).__name__, isinstance(base, Delta), is_masked, factors.inseparable()
             )
             if hasattr(base, "_doubt"):
-                self.doubts[name] = base._doubt
-        self._rows[name] = site, bool(path)
+                self.value_checks[name] = base._doubt
+        self._rows[name], msg["notes"] = (site, bool(path)), jnp.zeros(())
+        with suppress(NotImplementedError):  # a simulator need not have a density
+            msg["notes"] = Factors.of(msg, msg["value"]).log_prob(msg["value"]).sum().astype(float)
 
     def postprocess_message(self, msg: Message) -> None:
         if msg["type"] not in ("sample", "deterministic"):
             return
         self.names.add(name := msg["name"])
+        self.events.append((name, msg["type"], msg.get("is_observed")))
+        self._values += [each for each in (msg["value"], msg.get("notes")) if is_array(each)]
         if msg["type"] == "deterministic":
             if is_array(msg["value"]):
                 self.derived[name] = Site.of(msg)

@@ -6,7 +6,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from .._geometry.symmetry import Symmetry
-from ..batching._chunks import ChunkedMap
+from .._runtime.chunks import ChunkedMap
 from ._conditioning import Data
 from ._problem import Problem
 

@@ -9,7 +9,7 @@ import numpy as np
 from jax.interpreters.partial_eval import dce_jaxpr
 from jaxtyping import Array
 
-from ..batching._chunks import ChunkedMap
+from .._runtime.chunks import ChunkedMap
 from ._scoring import Scorer
 
 if TYPE_CHECKING:
@@ -55,9 +55,8 @@ def used_where_masked(structure: "Structure", data: "Data", rows: int) -> tuple[
         redraw = dict.fromkeys(structure.blank(0), True)
         return _terms(structure, data, rows, key, keys=keys, redraw=redraw)[1]
 
-    program = structure.program("masks", rows, build=lambda: ChunkedMap(likelihood))
     changed, seeds = np.mgrid[-1 : len(names), :PROBES].reshape(2, -1).astype(np.int32)
-    first, *others = program((seeds, changed), data).reshape(-1, PROBES)
+    first, *others = ChunkedMap(likelihood)((seeds, changed), data).reshape(-1, PROBES)
     same = [np.array_equal(first, other, equal_nan=True) for other in others]
     return tuple(name for name, is_same in zip(names, same, strict=True) if not is_same)
 

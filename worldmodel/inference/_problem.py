@@ -1,7 +1,7 @@
 """What a method is given: an episode and its observations."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from operator import attrgetter
 from typing import Any, Self
 
@@ -11,6 +11,7 @@ from jax.typing import ArrayLike
 from jaxtyping import Array
 
 from ._conditioning import Data, Structure, condition
+from ._model import model_of
 from ._probes import keys_used
 from ._sites import Site
 
@@ -38,7 +39,7 @@ class Problem:
     @classmethod
     def of(cls, episode: Callable[..., Any], observed: Mapping[str, Any], args: Sequence[Any] = ()) -> Self:
         """The problem that `infer` gives its method for these arguments."""
-        return cls(*condition(episode, observed, args))
+        return cls(*condition(*model_of(episode, args), observed))
 
     def sample_prior(self, key: Array) -> dict[str, Array]:
         """One draw of the latents, each given the latents and observed values before it."""
@@ -86,11 +87,11 @@ class Problem:
         return jnp.append(keep(scorer), terms)
 
     def _needs_key(self, term: str, rows: int) -> bool:
-        def terms(keys: dict[str, Array], problem: Self) -> Array:
-            return problem._terms(term, problem._structure.blank(rows), rows, keys["key"])
+        def terms(keys: dict[str, Array], data: Data) -> Array:
+            return replace(self, _data=data)._terms(term, self._structure.blank(rows), rows, keys["key"])
 
         name = "needs_key", term, rows, jax.tree.structure(self._data)
-        return bool(self._structure.program(*name, build=lambda: keys_used(terms, ["key"], self)))
+        return bool(self._structure.cached(*name, build=lambda: keys_used(terms, ["key"], self._data)))
 
     def _checked(self, latents: Mapping[str, ArrayLike]) -> dict[str, Array]:
         """The latents alone, so that a posterior's draws can be scored with their deterministic sites."""

@@ -8,7 +8,9 @@ import numpy as np
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array
 
-from ..batching._chunks import ChunkedMap
+from .._runtime.chunks import ChunkedMap
+from .._runtime.fingerprints import fingerprint
+from .._runtime.programs import Key, Program
 from ._conditioning import Data, Structure
 from ._probes import keyed
 from ._problem import Problem
@@ -19,43 +21,30 @@ TRIES = 32  # draws from the prior, for each start
 
 
 class SmoothDensity:
+    """Make one for each run of a method. `key` stands for the density and its gradient in the program cache."""
+
     def __init__(self, structure: Structure, rows: int, data: Data) -> None:
         self._structure, self._rows = structure, rows
         like = jax.eval_shape(self._draw, jax.random.key(0), data)
         self._unflatten = ravel_pytree(jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), like))[1]
         self._draws = ChunkedMap(lambda key, data: ravel_pytree(self._draw(key, data))[0])
         self._runs = ChunkedMap(lambda sample, data: self._run(sample[0], sample[1], data))
-        self._slope = jax.jit(jax.grad(lambda free, data: self._run(free, 0, data)[1]))
         self.log_joint = jax.jit(lambda free, data: self._run(free, 0, data)[0])
+        self._slope = jax.grad(lambda free, data: self._run(free, 0, data)[1])
+        self.key = self._gradient_key(data)
 
     @staticmethod
     def of(problem: Problem, method: str) -> "SmoothDensity":
-        structure = problem._structure
         if not problem._latents:
             raise ValueError("every site is observed, so there is nothing to infer")
         for site in problem._latents:
             if site.kind == "discrete":
                 raise ValueError(f"{method} needs gradients, and the site {site.name!r} is discrete: use SMC")
-        density: SmoothDensity = structure.program(
-            "density", problem.steps, build=lambda: SmoothDensity(structure, problem.steps, problem._data)
-        )
-        return density
+        return SmoothDensity(problem._structure, problem.steps, problem._data)
 
     def starts(self, data: Data, key: Array, count: int) -> np.ndarray:
         """The best of `TRIES` draws for each start, once it is clear that there is a gradient to follow."""
         keys = jax.random.split(key, count * TRIES)
-        try:
-            self._slope.eval_shape(self._draws.result(keys, data), data)
-        except (TypeError, ValueError, NotImplementedError) as error:
-            stock = any(sign in str(error) for sign in ("while_loop", "Linearization failed", "custom_vmap"))
-            cause = (
-                "something in it, such as mjx, has no reverse mode. Use physics='impulse'."
-                if stock
-                else error
-            )
-            raise ValueError(
-                f"NUTS and SVI need the episode's gradient, and SMC does not. Here it has none: {cause}"
-            ) from error
         free = self._draws(keys, data)
         log_joint, likelihood = self.scores(free, data)
         if not np.array_equal(log_joint, self.scores(free, data, first_seed=len(free))[0], equal_nan=True):
@@ -67,7 +56,9 @@ class SmoothDensity:
         order = np.argsort(np.nan_to_num(-log_joint, nan=np.inf).reshape(count, TRIES), axis=1)
         best = order[:, 0] + TRIES * np.arange(count)
         best = np.where(np.isfinite(log_joint[best]), best, np.nanargmax(log_joint))
-        if np.ptp(likelihood[np.isfinite(likelihood)]) and not np.any(self._slope(free[best[0]], data)):
+        if np.ptp(likelihood[np.isfinite(likelihood)]) and not np.any(
+            Program(self._slope)(free[best[0]], data)
+        ):
             raise ValueError(
                 "the observations depend on the latents, but their gradient is zero, so this method would return the "
                 "prior. Look for a stop_gradient or a hard threshold, or use SMC."
@@ -97,6 +88,21 @@ class SmoothDensity:
             return flags(scorer) | dict(rows)
 
         return [name for name, flag in run(free, data).items() if flag.any()]
+
+    def _gradient_key(self, data: Data) -> Key:
+        free = self._draws.result(jax.random.split(jax.random.key(0), 1), data)
+        try:
+            return (fingerprint(jax.make_jaxpr(jax.value_and_grad(self.log_joint))(free, data)),)
+        except (TypeError, ValueError, NotImplementedError) as error:
+            stock = any(sign in str(error) for sign in ("while_loop", "Linearization failed", "custom_vmap"))
+            cause = (
+                "something in it, such as mjx, has no reverse mode. Use physics='impulse'."
+                if stock
+                else error
+            )
+            raise ValueError(
+                f"NUTS and SVI need the episode's gradient, and SMC does not. Here it has none: {cause}"
+            ) from error
 
     def _refuse_noise(self, data: Data) -> None:
         structure, observed = self._structure, data.static | data.series

@@ -34,11 +34,12 @@ for command in (simulate, run, show, export, renderers, check_renderer, doctor):
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run a command, and return its exit status. Set WORLDMODEL_TRACEBACK=1 to see where an error arose."""
     try:
-        with warnings.catch_warnings(), _interrupts_never_lost():
+        with warnings.catch_warnings(), _resending_interrupts():
             warnings.showwarning = _show_warning
             status = app(arguments, exit_on_error=False, print_error=False)
     except KeyboardInterrupt:
         print("worldmodel: interrupted. Run the same command again to go on from here.", file=sys.stderr)
+        _abandon_compilations()
         return INTERRUPTED
     except (CycloptsError, ValueError, TypeError, OSError, ImportError, SyntaxError) as error:
         if os.environ.get("WORLDMODEL_TRACEBACK"):
@@ -50,7 +51,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 @contextmanager
-def _interrupts_never_lost() -> Iterator[None]:
+def _resending_interrupts() -> Iterator[None]:
     """Python drops a Ctrl-C that lands in a finaliser or a weak reference's callback, so it is sent again."""
     usual = sys.unraisablehook
 
@@ -65,6 +66,14 @@ def _interrupts_never_lost() -> Iterator[None]:
         yield
     finally:
         sys.unraisablehook = usual
+
+
+def _abandon_compilations() -> None:
+    """XLA's compiler cannot be stopped, and a normal exit would wait for it. Files and workers are closed by now."""
+    threads = sys.modules.get("worldmodel._runtime.threads")
+    if threads is not None and threads.compiler_threads():
+        sys.stdout.flush()
+        os._exit(INTERRUPTED)
 
 
 def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:

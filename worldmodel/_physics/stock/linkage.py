@@ -1,9 +1,12 @@
 """A model with joints and actuators, on mjx, with the solver settings that its file gives."""
 
+import copy
 from pathlib import Path
+from typing import Self
 
 import jax
 import jax.numpy as jnp
+import mujoco
 import numpy as np
 from brax.base import System
 from jaxtyping import Array, Float
@@ -26,7 +29,7 @@ from .model_files import floor_geoms, read_model
 
 
 class MjxLinkage:
-    """The joint state is the truth. The bodies' poses and velocities follow from it."""
+    """Steps the joint state, and computes the bodies' poses and velocities from it."""
 
     settable: tuple[str, ...] = ("joint_position", "joint_velocity", "mass", "inertia", "friction", "color")
 
@@ -35,15 +38,10 @@ class MjxLinkage:
         bodies = link_bodies(model)
         if not model.nv or not bodies:
             raise ValueError(f"{path} has no joint or no shape, so there is nothing to simulate")
-        self._substeps = substeps(dt, model.opt.timestep)
-        model.opt.timestep = dt / self._substeps
-        try:
-            self._system = brax_system(model)
-        except NotImplementedError as error:
-            raise ValueError(f"{path} uses something that mjx cannot run: {error}") from None
-
+        self._path, self._model = path.resolve(), model
+        self._build(dt, tuple(model.opt.gravity.tolist()))
         self.bodies, self._links = tuple(bodies.values()), np.array(list(bodies))
-        self.floor, self.gravity = bool(floor_geoms(model).any()), tuple(model.opt.gravity.tolist())
+        self.floor = bool(floor_geoms(model).any())
         self.rest_position = np.asarray(self._system.init_q)
         self.velocities, self.actuators = model.nv, model.nu
 
@@ -51,6 +49,25 @@ class MjxLinkage:
         order = {link: index for index, link in enumerate(bodies)}
         owners = np.array([order.get(link, len(bodies)) for link in model.geom_bodyid])
         self._owners = np.where(floor_geoms(model), len(bodies), owners)
+
+    def replace(self, *, dt: float, gravity: tuple[float, ...], floor: bool) -> Self:
+        """The same model with these settings."""
+        if (dt, gravity, floor) == (self._dt, self.gravity, self.floor):
+            return self
+        other = copy.copy(self) if floor == self.floor else type(self)(self._path, dt=dt, floor=floor)
+        if other.floor != floor:
+            raise ValueError(f"{self._path} has a floor of its own, which floor=False cannot remove")
+        other._build(dt, gravity)
+        return other
+
+    def _build(self, dt: float, gravity: tuple[float, ...]) -> None:
+        model: mujoco.MjModel = copy.copy(self._model)
+        self._dt, self.gravity, self._substeps = dt, gravity, substeps(dt, model.opt.timestep)
+        model.opt.timestep, model.opt.gravity = dt / self._substeps, gravity
+        try:
+            self._system = brax_system(model)
+        except NotImplementedError as error:
+            raise ValueError(f"{self._path} uses something that mjx cannot run: {error}") from None
         self._place = jax.jit(self._placement)
 
     def initial_state(self) -> tuple[Array, Array]:

@@ -13,7 +13,8 @@ import optax
 from jaxtyping import Array
 
 from ..._runtime import checks
-from ...batching._chunks import ChunkedMap
+from ..._runtime.chunks import ChunkedMap
+from ..._runtime.programs import Program
 from .._conditioning import Data, Structure
 from .._posterior import Posterior, numpy_generator
 from .._problem import Problem
@@ -81,7 +82,7 @@ class Amortized:
         density = Density(layout)
         simulate_key, train_key, key = jax.random.split(key, 3)
         with bar("Amortized") as report:
-            survey = Survey.of(problem)
+            survey = Survey(problem)
             masks, _ = survey.check(problem)
             for name, mask in masks.items():
                 survey.check_unread(problem, name, mask, simulate_key)
@@ -143,14 +144,13 @@ def _train(
     batches = len(training) // size
     optimizer = optax.chain(optax.clip_by_global_norm(5.0), optax.scale_by_adam())
 
-    @jax.jit
     def losses(weights: Any, batch: Any) -> Array:
         def loss(observed: dict[str, Array], vector: Array) -> Array:
             return -density.log_prob(scaling, weights, density.encode(scaling, weights, observed), vector)
 
         return jax.vmap(loss)(*batch)
 
-    @partial(jax.jit, donate_argnums=0)
+    @partial(Program, donate_argnums=0)
     def update(state: Any, batch: Any, rate: float) -> Any:
         weights, average, moments = state
         direction, moments = optimizer.update(
@@ -159,14 +159,18 @@ def _train(
         weights = jax.tree.map(lambda weight, change: weight - rate * change, weights, direction)
         return weights, optax.incremental_update(weights, average, 1 / min(2 * batches, 200)), moments
 
+    evaluate = Program(losses)
+
     def take(rows: np.ndarray) -> Any:
         return jax.tree.map(itemgetter(rows), examples)
 
     def validate(weights: Any) -> float:
         rows = np.resize(held_out, (-(-len(held_out) // size), size))
-        return float(np.concatenate([losses(weights, take(batch)) for batch in rows])[: len(held_out)].mean())
+        return float(
+            np.concatenate([evaluate(weights, take(batch)) for batch in rows])[: len(held_out)].mean()
+        )
 
-    weights = jax.jit(density.init)(key, scaling["mean"])
+    weights = Program(density.init)(key, scaling["mean"])
     best, best_loss = jax.tree.map(np.array, weights), validate(weights)
     state = weights, jax.tree.map(jnp.array, best), optimizer.init(weights)
     falls = stale = epoch = 0

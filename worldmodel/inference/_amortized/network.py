@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, Self
@@ -13,7 +13,7 @@ import numpy as np
 from jaxtyping import Array
 
 from ..._runtime.array_files import read_arrays, write_arrays
-from ...batching._chunks import ChunkedMap
+from ..._runtime.chunks import ChunkedMap
 from .._conditioning import Observations
 from .._posterior import Posterior
 from .._problem import Problem
@@ -69,7 +69,7 @@ class PosteriorNetwork:
     def __call__(self, problem: Problem, key: Array) -> Posterior:
         observed = self._checked(problem._data.static | problem._data.series)
         self._check_sites({site.name: site.shape for site in problem._latents})
-        survey = Survey.of(problem)
+        survey = Survey(problem)
         masks, warnings = survey.check(problem)
         for name in masks.keys() | self._scaling["masks"].keys():
             if not np.array_equal(masks.get(name, True), self._scaling["masks"].get(name, True)):
@@ -154,10 +154,9 @@ class PosteriorNetwork:
 
 
 def _log_priors(problem: Problem, draws: dict[str, np.ndarray]) -> Any:
-    def build() -> ChunkedMap:
-        return ChunkedMap(lambda latents, problem: problem.log_prior(latents))
-
-    return problem._structure.program("log_priors", build=build)(draws, problem)
+    return ChunkedMap(lambda latents, data: replace(problem, _data=data).log_prior(latents))(
+        draws, problem._data
+    )
 
 
 def without_gaps(observed: Observations) -> dict[str, Any]:

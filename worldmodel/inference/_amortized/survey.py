@@ -17,6 +17,7 @@ from numpyro import handlers
 from numpyro.distributions import ImproperUniform
 
 from ..._episode.rows import Message, Path, Source
+from ..._runtime.programs import compiled, signature
 from .._conditioning import Structure
 from .._densities import Factors
 from .._problem import Problem
@@ -26,15 +27,20 @@ PROBES = 8  # simulations in which masked entries are changed, to see whether an
 
 
 class Survey:
-    """What the network must know of a problem's sites. Use `Survey.of`, which keeps it for the next call.
+    """What the network must know of a problem's sites.
 
     Attributes:
         dependent_support: The bounds of some latent depend on another site.
     """
 
-    def __init__(self, structure: Structure, arrays: list[Any]) -> None:
-        self._structure, key = structure, jax.random.key(0)
-        program, shapes = jax.make_jaxpr(self._probe, return_shape=True)(key, arrays)
+    def __init__(self, problem: Problem) -> None:
+        self._structure, arrays = problem._structure, problem._data.arrays
+        self.dependent_support = self._structure.cached(
+            "supports", build=lambda: self._find_dependence(arrays)
+        )
+
+    def _find_dependence(self, arrays: list[Any]) -> bool:
+        program, shapes = jax.make_jaxpr(self._probe, return_shape=True)(jax.random.key(0), arrays)
         owners = [(path[0].key, path[1].key) for path, _ in jax.tree.leaves_with_path(shapes)]
 
         def is_random(owner: tuple[str, str]) -> bool:
@@ -45,18 +51,16 @@ class Survey:
                 raise ValueError(
                     f"the mask or scale of {name!r} depends on other sites, which Amortized cannot simulate: use SMC"
                 )
-        self.dependent_support = any(is_random(("support", name)) for name in shapes["support"])
-        self._values = jax.jit(lambda arrays: self._probe(key, arrays) | {"support": None})
-
-    @classmethod
-    def of(cls, problem: Problem) -> "Survey":
-        structure = problem._structure
-        survey: Survey = structure.program("survey", build=lambda: cls(structure, problem._data.arrays))
-        return survey
+        return any(is_random(("support", name)) for name in shapes["support"])
 
     def check(self, problem: Problem) -> tuple[dict[str, np.ndarray], list[str]]:
         """For each masked observed site, which of its entries count. And warnings."""
-        found = jax.device_get(self._values(problem._data.arrays))
+        arrays = problem._data.arrays
+        probe = jax.jit(lambda arrays: self._probe(jax.random.key(0), arrays) | {"support": None})
+        program = self._structure.cached(
+            "weights", signature(arrays), build=lambda: compiled(probe, [arrays])
+        )
+        found = jax.device_get(program(arrays))
         observed, masks = problem._data.static | problem._data.series, {}
         for name, weight in found["weight"].items():
             if name in observed and weight.ndim:

@@ -66,4 +66,4 @@ def draws(state: State, problem: Problem, method: SMC | None = None) -> dict[str
 
 def _whole(problem: Problem, method: SMC | None) -> Sampler:
     method = method or SMC()
-    return method._sampler(problem, math.prod(method._sizes(problem, problem.steps)[:2]), problem.steps)
+    return method._sampler(problem, math.prod(method._sizes(problem, problem.steps)[:2]), problem.steps)[0]

@@ -5,15 +5,19 @@ import math
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
+from functools import partial
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
 from ..._runtime import checks
 from ..._runtime.arguments import Constant
-from .._conditioning import Data, check_names, observation, structure_of
+from ..._runtime.fingerprints import fingerprint
+from ..._runtime.programs import Key
+from .._conditioning import Data, check_names, observation, structure_of, with_nan
 from .._model import model_of
 from .._posterior import Posterior, numpy_generator
 from .._problem import Problem
@@ -22,13 +26,13 @@ from .._scoring import Observation
 from ._body_kernels import Exchange, Nudge, Redraw, Swap, Symmetries, Turn
 from ._fit import GROUPS
 from ._islands import Islands, Plan
-from ._kernels import CrankNicolson, DifferentialEvolution, DiscreteWalk, Kernel, RandomWalk
+from ._kernels import CrankNicolson, DifferentialEvolution, DiscreteWalk, Kernel, Metropolis, RandomWalk
 from ._residuals import IMAGE_SIZE
 from ._results import Rows, posterior_of, window_rows
 from ._runner import Runner
 from ._sampler import Sampler, Settings
 from ._space import parameter_sites
-from ._target import Target
+from ._target import Target, run_proposal
 
 KERNELS = (
     RandomWalk(),
@@ -45,7 +49,7 @@ KERNELS = (
 MAX_PARTICLES = 10_000_000
 MAX_RETRIES = 20
 SMALLEST_ISLAND = 32  # which is also how many samples the default physics steps at once
-# The autocorrelations at which moves stop, after a stage and at the end. Images are dear, so they get fewer moves.
+# The autocorrelations at which moves stop, after a stage and at the end. Images are costly, so they get fewer moves.
 THRIFTY, THOROUGH = (0.4, 0.2), (0.1, 0.03)
 FEW_FRAMES = 3
 CHUNK_NUMBERS = 2**18  # observed numbers in one step of one chunk
@@ -132,12 +136,35 @@ class SMC:
         return islands, math.ceil(draws / islands), draws
 
     def _runner(self, problem: Problem, length: int) -> Runner:
-        sampler = self._sampler(problem, self._sizes(problem, length)[1], length)
-        runner: Runner = problem._structure.program(sampler, build=lambda: Runner(sampler))
-        return runner
+        sampler, key = self._sampler(problem, self._sizes(problem, length)[1], length)
+        return Runner(sampler, (*key, *self._proposals_key(problem, sampler.target)))
 
-    def _sampler(self, problem: Problem, count: int, length: int) -> Sampler:
-        """For at least `count` particles, and up to `length` steps."""
+    def _proposals_key(self, problem: Problem, target: Target) -> Key:
+        """The kernels, and the fingerprint of the user's proposals as they are now."""
+        kernels, structure = self.kernels or (), problem._structure
+        own = [kernel.proposal for kernel in kernels if isinstance(kernel, Metropolis)]
+        names = [Metropolis if isinstance(kernel, Metropolis) else Constant(kernel) for kernel in kernels]
+        if not own and self.proposal is None and self.step_proposal is None:
+            return tuple(names)
+
+        def propose(key: Array, data: Data) -> Any:
+            static, step = (
+                {site.name: jnp.zeros(site.shape, site.dtype) for site in sites}
+                for sites in (structure.static, structure.per_step if target.space.window else ())
+            )
+            found = [target._propose(data, static, key, True)]
+            found += [run_proposal(partial(each, static | step), static | step, key, True) for each in own]
+            if self.step_proposal is not None and target.space.window:
+                rollout: Any = structure.start(data, static, key)[1]
+                row = with_nan(jax.tree.map(lambda series: series[0], data.series))
+                found.append(run_proposal(partial(self.step_proposal, rollout.carry, row), step, key, True))
+            return found
+
+        trace, shapes = jax.make_jaxpr(propose, return_shape=True)(jax.random.key(0), problem._data)
+        return *names, fingerprint(trace, jax.tree.structure(shapes))
+
+    def _sampler(self, problem: Problem, count: int, length: int) -> tuple[Sampler, Key]:
+        """For at least `count` particles, and up to `length` steps. The key holds its sizes and settings."""
         structure, data = problem._structure, problem._data
         # A parameter that acts through the physics shows only in the step after.
         window = (
@@ -160,18 +187,8 @@ class SMC:
             count, chunk, ahead, seeded, THRIFTY if _numbers(problem) >= IMAGE_SIZE else THOROUGH
         )
         shown = max(problem.steps, 1) * (self.proposal is not None)
-        sampler: Sampler = structure.program(
-            "smc",
-            window,
-            window < length,
-            shown,
-            settings,
-            *map(Constant, (*proposals, *kernels)),
-            build=lambda: Sampler(
-                Target(structure, window, window < length, shown, *proposals), kernels, settings
-            ),
-        )
-        return sampler
+        sizes = window, window < length, shown
+        return Sampler(Target(structure, *sizes, *proposals), kernels, settings), ("smc", sizes, settings)
 
 
 class _Run:
@@ -185,6 +202,12 @@ class _Run:
         plan = Plan(islands, rounds, method.moves, method.retries, length)
         self.islands = Islands(runner, plan, int(numpy_generator(key).integers(2**63)))
         self.frozen: list[Rows] = []
+
+    def update_runner(self, method: SMC, problem: Problem) -> None:
+        """For a filter, whose data and proposals may differ from one frame to the next."""
+        runner, old = method._runner(replace(problem, steps=0), self.islands.plan.length), self.islands.runner
+        if runner.key != old.key or problem._structure != old.sampler.target.structure:
+            self.islands.runner = runner
 
     def advance(self, data: Data, time: int, final: bool, report: Report | None = None) -> None:
         islands, window = copy.copy(self.islands), self.islands.runner.sampler.space.window
@@ -213,11 +236,12 @@ class Filter:
                 "give each step's values to update"
             )
         self._static = {name: observation(self._model, name, value) for name, value in observed.items()}
-        self._method, self._key = method, key
+        self._method, self._key, self._episode = method, key, partial(model_of, episode, args)
         self._running: tuple[Problem, _Run] | None = None
 
     def update(self, frame: Mapping[str, Any]) -> None:
         """Take in one step's values, by site name. A site that the first frame had may be left out later."""
+        self._follow_episode()
         model, method, length = self._model, self._method, self._model.steps or 0
         check_names(model, frame, "the frame")
         known = model.within if self._running is None else self._running[0]._data.series
@@ -241,9 +265,7 @@ class Filter:
             name: _stored(old, row.get(name), problem.steps) for name, old in problem._data.series.items()
         }
         problem = replace(problem, _data=problem._data._replace(series=series), steps=problem.steps + 1)
-        run.islands.runner = method._runner(
-            replace(problem, steps=0), length
-        )  # a first gap calls for other moves
+        run.update_runner(method, problem)  # a first gap calls for other moves
         run.advance(jax.device_put(problem._data), problem.steps, final=False)
         self._running = problem, run
 
@@ -251,6 +273,7 @@ class Filter:
         """Given the frames so far."""
         if self._running is None:
             raise ValueError("the filter has had no frame yet: call update first")
+        self._follow_episode()
         problem, run = self._running
         islands = copy.copy(run.islands)
         if not islands.lagged:
@@ -259,6 +282,33 @@ class Filter:
         for warning in posterior.diagnostics["warnings"]:
             warnings.warn(warning, stacklevel=2)
         return posterior
+
+    def _follow_episode(self) -> None:
+        """Take up any change in what the episode reads. Without a lag, the frames so far are then run again."""
+        model, self._arrays = self._episode()
+        old = self._model
+        # An episode that makes a new renderer or host function whenever it runs never has the same trace twice.
+        if model == old or (
+            model.fingerprint.digest == old.fingerprint.digest and self._episode()[0] != model
+        ):
+            model = old
+        elif (model.sites, model.derived, model.state_types) != (old.sites, old.derived, old.state_types):
+            raise ValueError(
+                "the episode's sites or carry have changed since the filter started: start a new one"
+            )
+        if self._running is not None:
+            problem, run = self._running
+            problem = replace(problem, _data=problem._data._replace(arrays=self._arrays))
+            if model is not old:
+                problem = replace(
+                    problem, _structure=structure_of(model, [*self._static, *problem._data.series])
+                )
+                if not run.islands.lagged:
+                    run = _Run(self._method, replace(problem, steps=0), self._key, run.islands.plan.length)
+                    for time in range(1, problem.steps + 1):
+                        run.advance(jax.device_put(problem._data), time, final=False)
+            self._running = problem, run
+        self._model = model
 
 
 def _numbers(problem: Problem) -> int:

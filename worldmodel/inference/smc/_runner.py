@@ -1,10 +1,8 @@
 """Compile a sampler's functions, and run its populations on every core."""
 
-import os
 import threading
 import time
 from collections.abc import Callable, Sequence
-from concurrent.futures import FIRST_EXCEPTION, wait
 from functools import partial
 from typing import Any
 
@@ -13,8 +11,8 @@ import numpy as np
 from jaxtyping import Array
 
 from ..._runtime.host_errors import original_errors
-from ..._runtime.programs import Work, compile_cached, no_collecting
-from ...batching._chunks import _pool, _workers, default_devices
+from ..._runtime.programs import Key, compiled, signature
+from ..._runtime.threads import run_all
 from .._conditioning import Data
 from ._checks import Survey, survey
 from ._sampler import Sampler
@@ -24,11 +22,14 @@ SLICE_SECONDS = 0.1  # a compiled call cannot be interrupted, so each is about t
 
 
 class Runner:
-    """Each function is compiled when it is first called with data of some shapes."""
+    """Each function is compiled when it is first called with data of some shapes.
 
-    def __init__(self, sampler: Sampler) -> None:
-        self.sampler = sampler
-        self._compiled: dict[Any, Any] = {}
+    The programs take seconds to trace, so they are cached by the model's trace and by `key`, which stands for the rest
+    of the sampler.
+    """
+
+    def __init__(self, sampler: Sampler, key: Key) -> None:
+        self.sampler, self.key = sampler, key
         self._sweeps = 1  # in one call
 
     def init(self, key: np.ndarray, data: Data, orders: Orders) -> State:
@@ -60,7 +61,7 @@ class Runner:
                 self._sweeps = int(sweeps * min(SLICE_SECONDS / (time.perf_counter() - start), 4)) or 1
 
         try:
-            _on_threads([partial(work, index) for index in range(len(states))], lambda: waiting(states))
+            run_all([partial(work, index) for index in range(len(states))], lambda: waiting(states))
         finally:
             stop.set()
         return states
@@ -74,28 +75,7 @@ class Runner:
         return found
 
     def _program(self, function: Callable[..., Any], data: Data, *args: Any) -> Any:
-        leaves, tree = jax.tree.flatten(data)
-        key = function.__name__, tree, tuple(map(jax.typeof, leaves)), jax.enable_x64.value
-        if key not in self._compiled:
-            with no_collecting():
-                lowered = jax.jit(function).lower(data, *args)
-            (self._compiled[key],) = _on_threads(
-                [partial(compile_cached, lowered, default_devices()[0], Work.ANY)]
-            )
-        return self._compiled[key]
-
-
-def _on_threads(jobs: Sequence[Callable[[], Any]], waiting: Callable[[], None] = lambda: None) -> list[Any]:
-    """The caller's thread only waits, so that Ctrl-C reaches it at once."""
-    x64, pool = jax.enable_x64.value, _pool(_workers(default_devices()[:1]), os.getpid())
-
-    def run(job: Callable[[], Any]) -> Any:
-        with original_errors(), jax.enable_x64(x64):  # a thread does not inherit it
-            return job()
-
-    futures = [pool.submit(run, job) for job in jobs]
-    while (status := wait(futures, SLICE_SECONDS, FIRST_EXCEPTION)).not_done:
-        for future in status.done:
-            future.result()
-        waiting()
-    return [future.result() for future in futures]
+        name = *self.key, function.__name__, signature(data)
+        return self.sampler.target.structure.cached(
+            *name, build=lambda: compiled(jax.jit(function), (data, *args))
+        )

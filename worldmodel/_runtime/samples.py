@@ -1,21 +1,20 @@
 """A user's call, with its strings, flags and classes, as a function of one sample's arrays."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from .._runtime.arguments import Constants, is_key, split
-from ._axes import Axis, leaf_axes
-from ._named_axis import axis_operations
+from .arguments import Constants, is_array, is_key, split
+from .axes import Axis, batch_size, leaf_axes
 
 
 @jax.tree_util.register_static
 @dataclass(frozen=True)
-class Form:
-    """All of a result but its arrays.
+class Structure:
+    """The structure of a result, without its arrays.
 
     Attributes:
         axes: Where each array's batch axis goes.
@@ -26,30 +25,30 @@ class Form:
     axes: tuple[Axis, ...]
     keys: tuple[Any, ...]
 
-    def join(self, stacked: Sequence[Any], common: Sequence[Any]) -> Any:
-        """The result, from the arrays that have a leading batch axis and those that have none."""
-        sources, arrays = (iter(stacked), iter(common)), []
-        for (_, position), dtype in zip(self.axes, self.keys, strict=True):
-            array = next(sources[position is None])
-            array = array if dtype is None else jax.random.wrap_key_data(array, dtype=dtype)
-            arrays.append(move_axis(array, 0, position) if position else array)
-        return self.constants.join(arrays)
-
 
 class Result(NamedTuple):
     """One sample's result: the arrays that will be stacked, and those that all samples have in common."""
 
-    form: Form
+    structure: Structure
     stacked: list[Any]
     common: list[Any]
+
+    def joined(self) -> Any:
+        """What the function returned, once `stacked` has its batch axis."""
+        sources, arrays = (iter(self.stacked), iter(self.common)), []
+        for (_, position), dtype in zip(self.structure.axes, self.structure.keys, strict=True):
+            array = next(sources[position is None])
+            array = array if dtype is None else jax.random.wrap_key_data(array, dtype=dtype)
+            arrays.append(move_axis(array, 0, position) if position else array)
+        return self.structure.constants.join(arrays)
 
 
 @dataclass(frozen=True)
 class Sample:
-    """A call, less its arrays.
+    """A call as a function of its arrays.
 
     Attributes:
-        constants: The function, its arguments and its keywords, less their arrays.
+        constants: The function, its arguments and its keywords, without their arrays.
         mapped: For each of those arrays, whether it differs between samples.
     """
 
@@ -64,39 +63,29 @@ class Sample:
         constants, arrays = split(returned)
         axes = leaf_axes("out_axes", self.out_axes.join([]), returned, "result", stacked=False)
         keys = tuple(array.dtype if is_key(array) else None for array in arrays)
-        result = Result(Form(constants, tuple(axes), keys), [], [])
+        result = Result(Structure(constants, tuple(axes), keys), [], [])
         for array, (_, position) in zip(arrays, axes, strict=True):
             data = jax.random.key_data(array) if is_key(array) else jnp.asarray(array)
             (result.common if position is None else result.stacked).append(data)
         return result
 
 
-class Trace(NamedTuple):
-    """The shapes of one sample's result, and what the function does with the named axis."""
-
-    result: Result
-    operations: tuple[str, ...]
-
-
-def inspect(fn: Callable[..., Result], rows: Any, shared: Any, axis_name: Hashable, size: int) -> Trace:
-    """Trace a sample, and check that the results said to be common to all samples are."""
-    named = [] if axis_name is None else [(axis_name, size)]
-    program, result = jax.make_jaxpr(fn, axis_env=named, return_shape=True)(rows, shared)
-    batch = [jax.ShapeDtypeStruct((size, *row.shape), row.dtype) for row in rows]
-
-    def is_common(part: slice) -> bool:
-        mapped = jax.vmap(lambda *args: fn(*args).common[part], (0, None), None, axis_name=axis_name)
-        try:
-            jax.eval_shape(mapped, batch, shared)
-        except ValueError:
-            return False
-        return True
-
-    if result.common and not is_common(slice(None)):
-        paths = [path for path, position in result.form.axes if position is None]
-        path = next(path for index, path in enumerate(paths) if not is_common(slice(index, index + 1)))
-        raise ValueError(f"out_axes gives None for {path}, but it differs between samples")
-    return Trace(result, tuple(axis_operations(program.jaxpr, axis_name)) if named else ())
+def split_call(
+    fn: Callable[..., Any], args: Any, kwargs: Any, axes: Sequence[Axis], out_axes: Any
+) -> tuple[Sample, list[Any], list[Any]]:
+    """A call, its mapped arrays with their batch axis first, and its shared ones. `axes` are for `(args, kwargs)`."""
+    constants, arrays = split((fn, args, kwargs))
+    axes = [Axis("fn", None)] * (len(arrays) - len(axes)) + list(axes)
+    batch_size(axes, arrays)
+    pairs = [(array, position) for array, (_, position) in zip(arrays, axes, strict=True)]
+    rows = [move_axis(array, position, 0) for array, position in pairs if position is not None]
+    shared = [array for array, position in pairs if position is None]
+    out_axes = jax.tree.map(lambda axis: axis.item() if is_array(axis) else axis, out_axes)
+    return (
+        Sample(constants, tuple(axis.position is not None for axis in axes), split(out_axes)[0]),
+        rows,
+        shared,
+    )
 
 
 def move_axis(array: Any, source: int, destination: int) -> Any:

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import jax
 from jax.tree_util import keystr
 
-from .._runtime import checks
-from .._runtime.arguments import is_array
+from . import checks
+from .arguments import is_array
 
 POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
 SHARE = ". Give None in in_axes for an array that all samples share."
@@ -103,6 +103,13 @@ def batch_size(axes: Sequence[Axis], arrays: Sequence[Any], hint: str = SHARE) -
 
 def positional_names(fn: Callable[..., Any]) -> list[str]:
     return [name for name, parameter in _parameters(fn).items() if parameter.kind in POSITIONAL]
+
+
+def call_masked(fn: Callable[..., Any], item: Any, mask: Any, args: Sequence[Any]) -> Any:
+    """`fn(item, *args)`, with the mask too if `fn` has a parameter of that name."""
+    if not has_parameter(fn, "mask"):
+        return fn(item, *args)
+    return fn(item, mask, *args) if positional_names(fn)[1:2] == ["mask"] else fn(item, *args, mask=mask)
 
 
 def has_parameter(fn: Callable[..., Any], name: str) -> bool:

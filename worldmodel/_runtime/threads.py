@@ -1,0 +1,134 @@
+"""The threads that run and compile programs. The caller's own thread only waits, so Ctrl-C reaches it at once."""
+
+import atexit
+import functools
+import gc
+import io
+import os
+import signal
+import sys
+import threading
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Sequence
+from concurrent.futures import FIRST_EXCEPTION, Future, ThreadPoolExecutor, wait
+from contextlib import suppress
+from typing import Any, TypeVar
+
+import jax
+
+from .host_errors import original_errors
+
+POLL_SECONDS = 0.1
+COMPILER_THREAD = "worldmodel-compiler"
+
+Result = TypeVar("Result")
+
+
+def default_devices() -> list[Any]:
+    chosen = jax.default_device.value
+    return [chosen] if isinstance(chosen, jax.Device) else jax.local_devices(backend=chosen)
+
+
+def worker_count(devices: Sequence[Any]) -> int:
+    """How many threads keep these devices busy."""
+    if devices[0].platform != "cpu":
+        return 2  # one copies results or renders on the host while the other computes
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return max(1, cores // len(devices))
+
+
+def map_in_order(
+    fn: Callable[[Any], Result], items: Iterable[Any], workers: int
+) -> Generator[Result, None, None]:
+    """`map(fn, items)`, computed a little ahead."""
+    pool, fn = _pool(workers, os.getpid()), _for_thread(fn)
+    pending: deque[Future[Result]] = deque()
+    try:
+        for item in items:
+            pending.append(pool.submit(fn, item))
+            if len(pending) > 2 * workers:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+    finally:
+        wait([future for future in pending if not future.cancel()])
+
+
+def run_all(jobs: Sequence[Callable[[], None]], waiting: Callable[[], None]) -> None:
+    """Run jobs on every core, and call `waiting` now and then. The first error is raised at once."""
+    pool = _pool(worker_count(default_devices()[:1]), os.getpid())
+    futures = [pool.submit(_for_thread(job)) for job in jobs]
+    while True:
+        done, running = wait(futures, POLL_SECONDS, FIRST_EXCEPTION)
+        for future in done:
+            future.result()
+        if not running:
+            return
+        waiting()
+
+
+def interruptibly(compile_program: Callable[[], Result]) -> Result:
+    """XLA's compiler cannot be stopped, so it gets a thread of its own, which Ctrl-C leaves behind."""
+    future: Future[Result] = Future()
+    job = _for_thread(compile_program)
+
+    def run() -> None:
+        try:
+            future.set_result(job())
+        except BaseException as error:
+            future.set_exception(error)
+
+    thread = threading.Thread(target=run, name=COMPILER_THREAD, daemon=True)
+    thread.start()
+    while not wait([future], POLL_SECONDS).done:  # on Windows, only a wait that ends can be interrupted
+        pass
+    thread.join()
+    return future.result()
+
+
+def compiler_threads() -> list[threading.Thread]:
+    return [thread for thread in threading.enumerate() if thread.name == COMPILER_THREAD]
+
+
+class _AtExit:
+    """Python crashes if it shuts down around a running compiler. So it waits, or after Ctrl-C ends by the signal."""
+
+    def __init__(self) -> None:
+        self._is_interrupted = False
+
+    def __call__(self) -> None:
+        if compiler_threads() and isinstance(getattr(sys, "last_value", None), KeyboardInterrupt):
+            self._is_interrupted = True
+            return
+        for thread in compiler_threads():
+            thread.join()
+
+    def __del__(self) -> None:
+        """`atexit` lets go of its handlers once all of them have run."""
+        if self._is_interrupted:
+            for each in gc.get_objects():
+                if issubclass(type(each), io.IOBase):
+                    with suppress(Exception):
+                        each.flush()
+            signal.signal(signal.SIGINT, signal.SIG_DFL)
+            signal.raise_signal(signal.SIGINT)
+
+
+atexit.register(_AtExit())
+
+
+def _for_thread(fn: Callable[..., Result]) -> Callable[..., Result]:
+    """`fn` with this thread's precision, which another would not inherit, and with host functions' own errors."""
+    x64 = jax.enable_x64.value
+
+    def run(*args: Any) -> Result:
+        with original_errors(), jax.enable_x64(x64):
+            return fn(*args)
+
+    return run
+
+
+@functools.cache
+def _pool(workers: int, process: int) -> ThreadPoolExecutor:
+    """Threads last from call to call, but do not survive a fork."""
+    return ThreadPoolExecutor(workers, "worldmodel-worker")
