@@ -105,5 +105,5 @@ class _Hasher:
 
 def _of_array(array: Any) -> tuple[Any, ...]:
     with jax.core.eval_context():
-        data = np.ascontiguousarray(jax.random.key_data(array) if is_key(array) else array)
-    return array.dtype, array.shape, hashlib.sha256(data.reshape(-1).view(np.uint8).data).digest()
+        data = np.asarray(jax.random.key_data(array) if is_key(array) else array)
+    return array.dtype, array.shape, hashlib.sha256(data.tobytes()).digest()

@@ -34,7 +34,7 @@ class Structure:
     """The part of a problem that compiled programs depend on.
 
     Attributes:
-        static: The latents outside the rollout. If it is not taken apart, its latents are here too, whole.
+        static: The latents outside the rollout. If the episode is not split, this holds all of them.
         per_step: The latents in its step.
         whole: The episode runs in one piece, because something after its first rollout is observed.
         hidden: The density may depend on the key, even with no gaps in the observations.

@@ -52,7 +52,7 @@ class Factors(NamedTuple):
 
     @property
     def is_switched_off(self) -> bool:
-        """By `mask(False)`, which is NumPyro's way to write a flat prior."""
+        """Whether it has `mask(False)`, which is NumPyro's way to write a flat prior."""
         return any(mask is False for mask in self.masks)
 
     @property
@@ -68,7 +68,7 @@ class Factors(NamedTuple):
         return dist.TransformedDistribution(normal, transform)
 
     def log_prob(self, value: Array, seen: Array | None = None) -> Array:
-        """Of the entries that were seen, with the others integrated out."""
+        """The log density of the observed entries, with the others marginalised out."""
         base, power = self.base, self.power
         if power is None and seen is None:
             return jnp.broadcast_to(supported_log_prob(base, value), self.shape).sum()

@@ -1,4 +1,4 @@
-"""Carry an episode on past what was observed."""
+"""Continue an episode past its observations."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, overload
@@ -135,7 +135,7 @@ class _Continuation:
 
 
 class _Resume(Messenger):
-    """Makes the first rollout go on from `state`, at step `now`."""
+    """Makes the first rollout continue from `state`, at step `now`."""
 
     def __init__(self, model: Model, state: list[Array] | None, now: Array, steps: int) -> None:
         super().__init__()
@@ -166,7 +166,7 @@ def _check(model: Model, posterior: Posterior, do: Mapping[str, Any]) -> None:
         not posterior.steps
         and (posterior.draws.keys() | posterior._observed.keys()) & model.sites.keys() - model.before.keys()
     ):
-        raise ValueError("the posterior saw the episode to its end, so there is no rollout left to carry on")
+        raise ValueError("the posterior saw the episode to its end, so there is no rollout left to continue")
     types = [like.shape for like in model.state_types if like is not None]
     if posterior._state is not None and [leaf.shape[1:] for leaf in posterior._state] != types:
         raise ValueError(
@@ -195,7 +195,7 @@ def _check_no_lasting_noise(structure: Structure, data: Data) -> None:
     if structure.cached("lasting noise", build=lambda: keys_used(next_step, [PRNG_KEY], data)):
         raise ValueError(
             f"every step uses noise that is drawn once, from {PRNG_KEY} or a param's random initialiser. A posterior "
-            "does not hold it, so it cannot be carried on: draw it with numpyro.sample, or pass it in args."
+            "does not hold it, so it cannot be continued: draw it with numpyro.sample, or pass it in args."
         )
 
 

@@ -72,7 +72,7 @@ class NUTS:
             )
             total, pieces = self.warmup + self.samples, []
             for first, last in _segments(total, MAX_SEGMENT):
-                # Unbatched, each chain stops its own trees and has a core to itself.
+                # One chain for each core: in a batch, every chain would wait for the deepest tree.
                 states, rows = segment(states, (np.int32(last - first), problem._data), per_core=1)
                 pieces.append([row[:, : last - first].copy() for row in rows])
                 report(last / total, "warming up" if last < self.warmup else "sampling")
@@ -87,7 +87,7 @@ class NUTS:
         return Posterior._of(problem, draws, None, diagnostics)
 
     def _programs(self, density: SmoothDensity, start: np.ndarray, data: Data) -> tuple[Any, ChunkedMap]:
-        """The form of a chain's state, and a program that carries chains on. At draw 0 it starts them."""
+        """The types of a chain's state, and a program that advances chains. At draw 0 it initialises them."""
 
         def begin(key: Array, start: Array, data: Data) -> tuple[Any, Any]:
             kernel = numpyro.infer.NUTS(
@@ -183,7 +183,7 @@ class SVI:
         def step_size(step: Array) -> Array:
             return self.learning_rate * (0.501 + 0.499 * jnp.cos(jnp.pi * step / self.steps))
 
-        # A short memory, since gradients shrink by orders of magnitude on the way to a sharp peak.
+        # A low b2, since gradients shrink by orders of magnitude on the way to a sharp peak.
         return numpyro.optim.Adam(step_size, b2=0.95)
 
     def _fit(self, density: SmoothDensity, state: Any, first: int, last: int, key: Array, data: Data) -> Any:
@@ -218,7 +218,7 @@ def _segments(total: int, longest: int) -> Iterator[tuple[int, int]]:
 
 
 def _smooth(kind: str, draws: np.ndarray) -> np.ndarray:
-    """Numbers that do not jump as a chain moves."""
+    """Draws as continuous functions of the state, for R-hat: an angle becomes its cosine and sine."""
     return (
         np.stack([np.cos(draws), np.sin(draws)], axis=-1) if kind == "circular" else comparable(kind, draws)
     )

@@ -1,4 +1,4 @@
-"""An episode, taken apart at its rollout.
+"""An episode, split at its rollout.
 
 `rollout` announces itself before it runs. We stop the episode there and keep its step and first carry, so a
 method can run the steps one at a time, and as few as it likes. The user writes no second model.
@@ -68,10 +68,10 @@ class Model:
     Two models are equal if their traces are, and then they share their compiled programs.
 
     Attributes:
-        sites: Every sample site that the model leaves open, with a time axis if it is in a rollout.
+        sites: Every sample site that the model gives no value, with a time axis if it is in a rollout.
         before: Those before the first rollout.
         within: Those in its step, with the shape of one row.
-        steps: Its length. It is None if there is no rollout that can be taken apart.
+        steps: Its length. It is None if there is no rollout at which it can be split.
         derived: The small deterministic sites of the whole episode, of the part before the rollout, and of its step.
         value_checks: For sites whose distribution has one, a function that says what looks wrong in an observed value.
         self_observed: Whether the step, and the code after the rollout, score something by `obs=` or `factor`.
@@ -86,7 +86,7 @@ class Model:
         self.array_types, self._is_shared = arrays, True
         whole, self.fingerprint = self._trace()
         self._key, self._has_parameters = self.fingerprint, whole.late_parameters
-        parts = cached((self._key, "parts"), self._take_apart)
+        parts = cached((self._key, "parts"), self._split)
         before, step, self.steps, self.state_types, self.max_size = parts
         self.sites, self.before, self.within = whole.open, before.open, step.open
         self.names, self.looped, self.traits = whole.names, whole.looped, whole.traits
@@ -128,7 +128,7 @@ class Model:
         return [jnp.asarray(leaf, like.dtype) for leaf, like in leaves if like is not None]
 
     def with_state(self, carry: Any, state: Sequence[Array]) -> Any:
-        """A first carry, brought to a later moment. What no step changes, such as a friction, stays its own."""
+        """A first carry with the leaves of `state` put in. Those that no step changes, such as a friction, stay."""
         leaves, tree = jax.tree.flatten(carry)
         remaining = iter(state)
         pairs = zip(leaves, self.state_types, strict=True)
@@ -152,7 +152,7 @@ class Model:
             trace = jax.make_jaxpr(run)(jax.random.key(0), self.array_types)
             return whole, fingerprint(trace, whole.events, whole.open, whole.traits)
 
-    def _take_apart(self) -> _Parts:
+    def _split(self) -> _Parts:
         parts = _Parts(_Survey(), _Survey(), None, [], MAX_SITE_SIZE)
 
         def one_step(key: Array, rollout: Rollout, carry: Any) -> None:

@@ -1,4 +1,4 @@
-"""Which of the rendered bodies each latent pose places. Users do not say, so it is read off a few draws."""
+"""Which of the rendered bodies each latent pose places. It is found by comparing a few draws."""
 
 import jax
 import jax.numpy as jnp
@@ -28,7 +28,7 @@ def bodies_placed(
 
 
 def symmetries_of(problem: Problem) -> dict[str, list[Symmetry]]:
-    """For each pose of each latent site, that of its body when it is first drawn."""
+    """For each pose of each latent site, the symmetry of the body that it places in the first frame."""
     structure, known = problem._structure, []
     sites = [site for site in (*structure.static, *structure.per_step) if site.kind == "pose"]
 

@@ -76,12 +76,12 @@ class Posterior:
         return cls(draws, log_evidence, diagnostics, **more)._attached(problem)
 
     def _attached(self, problem: Problem) -> Self:
-        """With what summaries and forecasts need to know of the problem."""
+        """This posterior, with the facts about the problem that summaries and forecasts need."""
         poses, circular = (
             tuple(site.name for site in problem._latents if site.kind == kind)
             for kind in ("pose", "circular")
         )
-        # With a state to go on from, a forecast has no use for the frames.
+        # A forecast that starts from the last state does not need the frames.
         observed = problem._data.static | (problem._data.series if self._state is None else {})
         return replace(self, steps=problem.steps, _poses=poses, _circular=circular, _observed=observed)
 
@@ -214,7 +214,7 @@ class InferenceError(RuntimeError):
 
 
 def numpy_generator(key: Array) -> np.random.Generator:
-    """For the bookkeeping that runs on the host."""
+    """A NumPy generator seeded by a JAX key, for random choices on the host."""
     if not isinstance(key, jax.Array | np.ndarray) or jax.random.key_data(key).ndim != 1:
         raise TypeError(f"key must be one PRNG key, such as jax.random.key(0), not {key!r}")
     return np.random.default_rng(np.asarray(jax.random.key_data(key)))

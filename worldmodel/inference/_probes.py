@@ -19,7 +19,7 @@ PROBES = 8  # draws from the prior
 
 
 def keys_used(fn: Callable[[dict[str, Array], Any], Any], names: Sequence[str], shared: Any) -> list[str]:
-    """The names whose keys can affect `fn(keys, shared)`. Nothing is run, so `shared` may be mere shapes."""
+    """The names whose keys can affect `fn(keys, shared)`. Nothing is run, so `shared` may hold shapes only."""
 
     def flat(keys: list[Array], shared: Any) -> Any:
         return fn(dict(zip(names, keys, strict=True)), shared)

@@ -1,4 +1,4 @@
-"""What is known of a site before any value is, and how its values lie in a flat vector."""
+"""A site's shape and support, and the layout of sites' values in one flat vector."""
 
 import math
 from collections.abc import Iterable, Mapping
@@ -16,7 +16,7 @@ from .._distributions.pose_support import Poses
 from ._directions import ToAngle, ToSphere
 
 # A deterministic site, or an unobserved one in a rollout, with more numbers than this is not stored, and is left out
-# of the posterior. It is an image, as a rule. If it is random, it is drawn again from a key whenever it is needed.
+# of the posterior. It is usually an image. If it is random, it is drawn again from a key whenever it is needed.
 MAX_SITE_SIZE = 255
 
 # Supports that are the same for every draw and that a step in a straight line would leave. Their coordinates are
@@ -86,7 +86,7 @@ class Site:
 
 
 def transform_to(support: Any) -> Transform:
-    """From unconstrained numbers. Unlike NumPyro's own, it covers spheres, and has no seam on a circle."""
+    """The map from unconstrained space. Unlike `biject_to`, it covers spheres and is continuous on a circle."""
     base = support
     while isinstance(base, constraints.independent):
         base = base.base_constraint
@@ -95,7 +95,7 @@ def transform_to(support: Any) -> Transform:
 
 
 def comparable(kind: str, values: np.ndarray) -> np.ndarray:
-    """Numbers that are equal for equal values, which a quaternion and its negative are."""
+    """Values in a form in which a quaternion equals its negative."""
     values = np.asarray(values, float)
     return np.concatenate([values[..., :3], values[..., 3:] ** 2], axis=-1) if kind == "pose" else values
 
@@ -118,7 +118,7 @@ class Layout:
             self.size += count
 
     def values(self, vector: Array) -> tuple[dict[str, Array], Array]:
-        """The sites' values, and what to add to their log density to get that of the coordinates."""
+        """The sites' values, and the log Jacobian of the map from coordinates to them."""
         values, log_jacobian, start = {}, jnp.zeros(()), 0
         for site in self.sites:
             end = start + self.indices[site.name].size

@@ -1,4 +1,4 @@
-"""A problem's density as a differentiable function of one unconstrained vector, and where to start on it."""
+"""A problem's density as a differentiable function of one unconstrained vector, and initial points for it."""
 
 from functools import partial
 
@@ -124,7 +124,7 @@ class SmoothDensity:
             )
 
     def _run(self, free: Array, seed: Array | int, data: Data) -> tuple[Array, Array, dict[str, Array]]:
-        """The log joint density, the log likelihood, and the latents' values. Only these last may use the seed."""
+        """The log joint density, the log likelihood, and the latents' values. Only the values may use the seed."""
         key = jax.random.key(seed)
         latents = self._unflatten(free)
         scorer, rollout = self._structure.start(data, latents, key, unconstrained=True)

@@ -1,4 +1,4 @@
-"""Importance weights: their mean, and how many draws they are worth."""
+"""Importance weights: their mean and their effective sample size."""
 
 import math
 
@@ -20,5 +20,5 @@ def effective_size(log_weights: np.ndarray) -> float:
 
 
 def _scaled(log_weights: np.ndarray) -> np.ndarray:
-    """With 1 as the largest. SciPy's `softmax` takes ten times as long on a small population."""
+    """Weights scaled so that the largest is 1. SciPy's `softmax` takes ten times as long on a small population."""
     return np.exp(log_weights - log_weights.max())

@@ -1,4 +1,7 @@
-"""How the kernels are compiled, and the scalar `xp` through which they use the shared formulas."""
+"""How the kernels are compiled, and the scalar `xp` through which they use the shared formulas.
+
+It uses numba's private API, so check it before raising numba's upper bound in pyproject.toml.
+"""
 
 import functools
 import inspect
@@ -31,7 +34,7 @@ _DIGEST = zlib.crc32(b"".join(path.read_bytes() for path in _SOURCES))
 
 
 def kernel(function: Callable[..., None]) -> Callable[..., None]:
-    """Compile an entry point that releases the GIL, and keep it on disk where there is a place to."""
+    """Compile an entry point that releases the GIL, and cache it on disk if numba finds a writable folder."""
     # numba notices changes to a function's own file only. The name keys its cache, so let it cover the rest.
     function.__qualname__ += f"_{_DIGEST:08x}"
     try:
@@ -58,7 +61,7 @@ def prepare(function: Any, program: str) -> threading.Thread:
 
 
 def _run_once(program: str, folder: str | None) -> None:
-    """In this process numba would hold the GIL, and swallow the warnings of every other thread while it compiles."""
+    """Compile in a subprocess: here numba would hold the GIL, and hide other threads' warnings meanwhile."""
     if folder is None or not sys.executable:
         return
     versions = f"{program} {sys.version} {numba.__version__}"

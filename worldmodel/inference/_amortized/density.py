@@ -55,7 +55,7 @@ class Density:
         sd = {}
         for name, value in observed.items():
             variance = value[:1024].var(axis=0, dtype=np.float32)
-            # All of an image's pixels share a scale, or those that show only noise would be as loud as the rest.
+            # All of an image's pixels share a scale, or those that show only noise would count as much as the rest.
             sd[name] = np.sqrt(
                 np.where(variance > 0, variance, 1)
                 if not image_axes(variance.shape)

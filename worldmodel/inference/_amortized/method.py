@@ -175,7 +175,7 @@ def _train(
     state = weights, jax.tree.map(jnp.array, best), optimizer.init(weights)
     falls = stale = epoch = 0
     while epoch < epochs and falls < FALLS:
-        # When training will stop is not known. Take it to go on for half as long again, after the waits still due.
+        # For the progress bar: the epochs of patience that remain, and up to half as many again as so far.
         total = min(epochs, epoch + (FALLS - falls) * (PATIENCE + epoch / (2 * FALLS)))
         for done, rows in enumerate(rng.permutation(training)[: batches * size].reshape(batches, size)):
             state = update(state, take(rows), LEARNING_RATE / 3**falls)

@@ -54,7 +54,7 @@ class Survey:
         return any(is_random(("support", name)) for name in shapes["support"])
 
     def check(self, problem: Problem) -> tuple[dict[str, np.ndarray], list[str]]:
-        """For each masked observed site, which of its entries count. And warnings."""
+        """The mask of each observed site that has one, and any warnings."""
         arrays = problem._data.arrays
         probe = jax.jit(lambda arrays: self._probe(jax.random.key(0), arrays) | {"support": None})
         program = self._structure.cached(
@@ -83,7 +83,7 @@ class Survey:
         return masks, warnings
 
     def check_unread(self, problem: Problem, name: str, mask: np.ndarray, key: Array) -> None:
-        """A masked entry still passes its value on, and the network would not know that value."""
+        """Refuse a model in which other sites read masked entries, since the network does not see those."""
         rows = (slice(len(mask)),) if mask.ndim else ()
         in_steps = {} if self._structure.whole else self._structure.model.within
 

@@ -28,7 +28,7 @@ def is_heavy(samples: np.ndarray) -> np.ndarray:
 
 
 def fit(samples: np.ndarray, heavy: np.ndarray) -> Warp:
-    """For each heavy number, the one of a few warps under which its samples are the most likely to be normal."""
+    """For each heavy-tailed number, the warp under which its samples are the most likely to be normal."""
     center, width = np.zeros(heavy.shape, np.float32), np.zeros(heavy.shape, np.float32)
     for at in map(tuple, np.argwhere(heavy)):
         values = np.asarray(samples[:MAX_SAMPLES][:, *at], float)
