@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import os
+import runpy
 from ctypes.util import find_library
 from dataclasses import dataclass
 from math import pi
@@ -160,6 +161,13 @@ def test_a_cone_can_be_spun_but_not_turned_over():
     turns = Rotation.from_euler("XZ", [(0, 1), (0.5, 1), (2.5, 1), (pi, 0)]).as_quat(scalar_first=True)
     poses, upright = np.pad(turns, ((0, 0), (3, 0))), np.eye(7)[3]
     np.testing.assert_allclose(wm.queries.rotation_error(CONE, poses, upright), (0, 0.5, 2.5, pi), atol=1e-6)
+
+
+@pytest.mark.filterwarnings("ignore:.*found in sys.modules")
+def test_a_new_shape_can_be_named_in_a_config():
+    schema = runpy.run_module("worldmodel._app.config.schema")  # again, now that the shape is defined
+    stage = schema["Stage"](bodies={"cone": {"shape": "funnel", "radius": RADIUS, "height": HEIGHT}})
+    assert stage.bodies["cone"].build("cone") == CONE
 
 
 def bop_symmetries(body, folder):

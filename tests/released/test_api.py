@@ -16,6 +16,7 @@ import worldmodel
 from worldmodel._app.cli import app
 from worldmodel._app.config import schema
 from worldmodel._runtime.host import HostFunction
+from worldmodel_renderers import shapes
 
 PINNED = Path(__file__).with_name("api.txt")
 ROOT = Path(__file__).parents[2]
@@ -67,7 +68,8 @@ def members(cls):
 
 
 def config_keys():
-    for name, model in vars(schema).items():
+    released = {f"{name}Section": schema.PRIMITIVE_SECTIONS.get(name.lower()) for name in shapes.__all__}
+    for name, model in (released | vars(schema)).items():
         if (
             inspect.isclass(model)
             and BaseModel in model.__mro__[1:]

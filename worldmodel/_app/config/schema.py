@@ -1,10 +1,13 @@
 """The keys of a config and their types. The classes that they build check the values' ranges."""
 
+import dataclasses
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Union, get_type_hints
 
-from pydantic import BaseModel, ConfigDict, Discriminator, Field, Tag, model_validator
+from pydantic import BaseModel, ConfigDict, Discriminator, Field, Tag, create_model, model_validator
 from pydantic_core import PydanticCustomError
+
+from worldmodel_renderers.shapes._base import PRIMITIVES
 
 from ..._geometry.bodies import Body
 from ..._geometry.camera import Camera
@@ -49,25 +52,27 @@ class _BodySection(Section):
     fixed: bool = False
     actuated: bool = False
 
+
+class _PrimitiveSection(_BodySection):
     def build(self, name: str) -> Body:
-        body: Body = getattr(Body, self.shape)(name, **self.model_dump(exclude={"shape"}))
-        return body
+        properties = self.model_dump(exclude={"shape"})
+        dimensions = {
+            key: properties.pop(key) for key in list(properties) if key not in _BodySection.model_fields
+        }
+        return Body(name, PRIMITIVES[self.shape](**dimensions), **properties)
 
 
-class BoxSection(_BodySection):
-    shape: Literal["box"]
-    size: Triple
+def _primitive_section(name: str, kind: Any) -> type[_PrimitiveSection]:
+    """Its keys are the fields of the shape's dataclass."""
+    types = get_type_hints(kind)
+    keys: dict[str, Any] = {"shape": (Literal[name], ...)}
+    for field in dataclasses.fields(kind):
+        default = ... if field.default is dataclasses.MISSING else field.default
+        keys[field.name] = ({float: Number, int: Whole}.get(types[field.name], Triple), default)
+    return create_model(f"{kind.__name__}Section", __base__=_PrimitiveSection, **keys)
 
 
-class SphereSection(_BodySection):
-    shape: Literal["sphere"]
-    radius: Number
-
-
-class RodSection(_BodySection):
-    shape: Literal["capsule", "cylinder"]
-    radius: Number
-    length: Number
+PRIMITIVE_SECTIONS = {name: _primitive_section(name, kind) for name, kind in PRIMITIVES.items()}
 
 
 class MeshSection(_BodySection):
@@ -77,6 +82,9 @@ class MeshSection(_BodySection):
     up: Literal["z", "y"] = "z"
     center: bool = False
     concave: bool = False
+
+    def build(self, name: str) -> Body:
+        return Body.mesh(name, **self.model_dump(exclude={"shape"}))
 
 
 class WorldSection(Section):
@@ -137,7 +145,10 @@ def _has_key(*keys: str) -> Discriminator:
     return Discriminator(form)
 
 
-BodySection = Annotated[BoxSection | SphereSection | RodSection | MeshSection, Field(discriminator="shape")]
+if TYPE_CHECKING:
+    BodySection = _PrimitiveSection | MeshSection
+else:
+    BodySection = Annotated[Union[*PRIMITIVE_SECTIONS.values(), MeshSection], Field(discriminator="shape")]
 
 
 class Stage(Section):
