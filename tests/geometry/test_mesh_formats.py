@@ -12,6 +12,7 @@ from PIL import Image
 from scipy.spatial.transform import Rotation
 
 import worldmodel as wm
+from worldmodel._app.config.schema import MeshSection
 from worldmodel_renderers.shapes._base import vertex_colors
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
@@ -249,6 +250,12 @@ def test_gltf_base_colour(load, name):
 def test_a_gltf_image_that_cannot_be_decoded_is_warned_of(load):
     with pytest.warns(UserWarning, match="'texture 0' is missing or unreadable"):
         load("a.gltf", gltf(textured(), top={"images": [{"uri": "data:image/png;base64,AAAA"}]}))
+
+
+def test_gltf_has_y_up_unless_told_otherwise(load, tmp_path):
+    assert load("a.gltf", gltf()).center_of_mass == pytest.approx((0.05, -0.15, 0.1))
+    assert MeshSection(shape="mesh", path=tmp_path / "a.gltf").up == "y"
+    assert wm.Body.mesh("a", tmp_path / "a.gltf", up="z").center_of_mass == pytest.approx((0.05, 0.1, 0.15))
 
 
 def test_gltf_that_would_be_misread_is_refused(load):

@@ -40,7 +40,7 @@ def test_a_turned_off_centre_box_in_any_format_has_the_boxs_mass_properties(tmp_
     placement[:3, 3] = (100, 0, 50)
     box = trimesh.creation.box((200, 400, 600), placement)
     body, told = load(
-        saved(trimesh.Scene(box) if name.endswith("gltf") else box, tmp_path, name), scale=0.001
+        saved(trimesh.Scene(box) if name.endswith("gltf") else box, tmp_path, name), scale=0.001, up="z"
     )
     assert told == ""
     assert body.volume == pytest.approx(0.048, rel=1e-5)
@@ -134,7 +134,7 @@ def test_each_part_keeps_its_look_in_the_merged_texture(tmp_path):
         uv, trimesh.visual.material.PBRMaterial(baseColorTexture=Image.fromarray(image))
     )
     blue.visual.vertex_colors = (0, 0, 255, 255)
-    mesh = load(saved(trimesh.Scene([painted, blue]), tmp_path, "parts.glb"))[0].shape
+    mesh = load(saved(trimesh.Scene([painted, blue]), tmp_path, "parts.glb"), up="z")[0].shape
     column, row = (mesh.uv * len(mesh.texture)).astype(int).T
     x, _, z = mesh.vertices.T
     shown = mesh.texture[::-1][row, column] * mesh.colors
@@ -163,7 +163,7 @@ def test_every_sample_mesh_loads_with_a_close_hull(data):
     paths = [path for path in (data / "meshes").iterdir() if path.suffix.lower() not in (".mtl", ".jpg")]
     assert len(paths) == 6
     for path in [*paths, data / "lmo/models/obj_000005.ply"]:
-        body, told = load(path)
+        body, told = load(path, up="z")
         vertices, (hull,) = body.shape.vertices, body._colliders
         np.testing.assert_allclose(np.ptp(vertices, axis=0), trimesh.load_scene(path).extents, rtol=1e-5)
         planes = ConvexHull(hull.vertices).equations

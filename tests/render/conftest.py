@@ -46,7 +46,7 @@ def mesh_body(tmp_path_factory):
         path = tmp_path_factory.mktemp("mesh") / f"{name}.{suffix}"
         mesh.export(path)
         with warnings.catch_warnings(action="ignore"):  # that a card is no solid
-            return wm.Body.mesh(name, path, **properties)
+            return wm.Body.mesh(name, path, up="z", **properties)
 
     return mesh_body
 

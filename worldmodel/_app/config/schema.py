@@ -10,6 +10,7 @@ from pydantic_core import PydanticCustomError
 from worldmodel_renderers.shapes._base import PRIMITIVES
 
 from ..._geometry.bodies import Body
+from ..._geometry.bodies.body import up_axis
 from ..._geometry.camera import Camera
 from ..._runtime import checks
 from ..._world import World
@@ -79,7 +80,7 @@ class MeshSection(_BodySection):
     shape: Literal["mesh"]
     path: Path
     scale: Number = 1.0
-    up: Literal["z", "y"] = "z"
+    up: Literal["z", "y"] = Field(default_factory=lambda keys: up_axis(keys.get("path", Path())))
     center: bool = False
     concave: bool = False
 

@@ -116,18 +116,19 @@ class Body:
         path: str | os.PathLike[str],
         scale: float = 1.0,
         *,
-        up: Literal["z", "y"] = "z",
+        up: Literal["z", "y"] | None = None,
         center: bool = False,
         concave: bool = False,
         **properties: Unpack[Properties],
     ) -> Self:
-        """A body from an OBJ, PLY, STL, GLB or glTF file. Its frame is the file's.
+        """A body from an OBJ, PLY, STL, GLB or glTF file. Its frame is the file's, turned so that z is up.
 
         Args:
             name: The body's name.
             path: The file.
             scale: Metres per unit of the file: 0.001 for millimetres.
-            up: The file's up axis. "y", which glTF files use, turns the mesh so that y becomes z.
+            up: The file's up axis. "y" turns the mesh so that y becomes z. The default is "y" for GLB and glTF,
+                as their specification says, and "z" for the rest.
             center: Move the frame's origin to the middle of the mesh's bounds.
             concave: Collide as a union of convex parts, and not as one convex hull. It needs the `concave`
                 extra.
@@ -136,7 +137,7 @@ class Body:
         from ..meshes import read_mesh  # trimesh takes a second to import
 
         scale = checks.positive(f"scale of body {name!r}", scale)
-        mesh, notes = read_mesh(Path(path), scale, up=up, center=center)
+        mesh, notes = read_mesh(Path(path), scale, up=up or up_axis(Path(path)), center=center)
         for note in notes:
             warnings.warn(f"{path}: {note}", stacklevel=2)
         filled = mesh if mesh.closed else exact_hull(mesh.vertices)
@@ -156,6 +157,11 @@ class Body:
     def _set(self, **values: Any) -> None:
         for name, value in values.items():
             object.__setattr__(self, name, value)
+
+
+def up_axis(path: Path) -> Literal["z", "y"]:
+    """Of the mesh formats, only glTF specifies one."""
+    return "y" if path.suffix.lower() in (".glb", ".gltf") else "z"
 
 
 def _checked_dimensions(shape: Any, of: str) -> Primitive:
