@@ -4,10 +4,14 @@ import math
 import warnings
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
-from typing import Self
+from typing import Any, Self
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 from scipy.spatial.transform import Rotation
+
+from worldmodel_renderers._formulas import Intrinsics, project, unproject
 
 from .._runtime import checks
 
@@ -84,6 +88,22 @@ class Camera:
         height = checks.count("height", height, MAX_IMAGE_SIDE)
         focal = height / 2 / math.tan(math.radians(fov) / 2)
         return cls(width, height, focal, focal, (width - 1) / 2, (height - 1) / 2, pose, near=near, far=far)
+
+    def project(self, points: Any) -> Any:
+        """The pixel coordinates u, v (..., 2) of points (..., 3) in the camera's frame, in NumPy or JAX as given."""
+        xp = _namespace(points)
+        x, y, z = xp.moveaxis(xp.asarray(points), -1, 0)
+        return xp.stack(project(self, (x, y, z)), axis=-1)
+
+    def unproject(self, u: Any, v: Any) -> Any:
+        """The points (..., 3) at a depth of 1, in the camera's frame, that project to column `u` and row `v`."""
+        xp = _namespace(u, v)
+        camera = Intrinsics(*np.array([self.fx, self.fy, self.cx, self.cy])) if xp is np else self
+        return xp.stack(xp.broadcast_arrays(*unproject(camera, xp.asarray(u), xp.asarray(v))), axis=-1)
+
+
+def _namespace(*values: Any) -> Any:
+    return jnp if any(isinstance(value, jax.Array) for value in values) else np
 
 
 def _unit_pose(pose: Sequence[float]) -> tuple[float, ...]:

@@ -63,7 +63,7 @@ class Lens:
     def largest_shift(self, camera: Camera) -> float:
         """The most pixels by which this lens puts a ray of the image away from where `camera` does."""
         u, v = np.meshgrid(np.linspace(0, camera.width - 1, 17), np.linspace(0, camera.height - 1, 17))
-        landed = self.project((u - camera.cx) / camera.fx, (v - camera.cy) / camera.fy)
+        landed = self.project(*np.moveaxis(camera.unproject(u, v), -1, 0)[:2])
         return float(np.hypot(landed[0] - u, landed[1] - v).max())
 
     def undistort(self, frames: np.ndarray, camera: Camera) -> np.ndarray:
@@ -73,7 +73,7 @@ class Lens:
         would be a point in mid-air.
         """
         v, u = np.indices((camera.height, camera.width))
-        rectified = np.stack([(u - camera.cx) / camera.fx, (v - camera.cy) / camera.fy, np.ones(u.shape)])
+        rectified = np.moveaxis(camera.unproject(u, v), -1, 0)
         x, y, z = np.tensordot(self.rectification.T, rectified, 1)
         with np.errstate(all="ignore"):  # rays that land nowhere are masked below
             source = self.project(x / z, y / z)[::-1]

@@ -45,5 +45,4 @@ def draw(
 
 def rays(camera: wm.Camera, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
     """The points at a depth of 1."""
-    across, down = (columns - camera.cx) / camera.fx, (rows - camera.cy) / camera.fy
-    return np.stack([across, down, np.ones_like(across)], axis=-1, dtype=np.float32)
+    return camera.unproject(columns, rows).astype(np.float32)

@@ -134,7 +134,7 @@ def _sensed_depth(
         return smooth / smooth.std()
 
     rows, columns = np.indices(depth.shape)
-    rays = np.dstack([(columns - camera.cx) / camera.fx, (rows - camera.cy) / camera.fy, np.ones_like(depth)])
+    rays = camera.unproject(columns, rows)
     facing = -(normals * rays).sum(axis=-1) / np.linalg.norm(rays, axis=-1)
     disparity = np.divide(1, depth, out=np.zeros_like(depth), where=depth > 0)
     from_projector = columns + 0.075 * camera.fx * disparity

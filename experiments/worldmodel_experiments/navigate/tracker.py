@@ -104,8 +104,7 @@ class Tracker:
     def _evidence(self, place: Array, depth: Array, rest: Array) -> Array:
         """The log likelihood of an obstacle at `place`, less that of none."""
         camera, centre = self.camera, jnp.append(place, self.radius)
-        x, y, z = wm.pose.apply(self.to_camera, centre)
-        pixel = jnp.stack([camera.fy * y / z + camera.cy, camera.fx * x / z + camera.cx])
+        pixel = camera.project(wm.pose.apply(self.to_camera, centre))[::-1]
         corner = jnp.round(pixel - (np.array(self.window) - 1) / 2).astype(int)
         corner = jnp.clip(corner, 0, np.subtract(depth.shape, self.window))
         ball = jnp.asarray(self.peek(self.lone.scene(wm.pose.make(centre[None])), corner=corner).depth)
@@ -121,9 +120,7 @@ def unexplained_points(arena: Arena, depth: Array, expected: Any) -> tuple[Array
     """Each pixel's point in the world, and whether it could be on an obstacle that `expected` lacks."""
     camera = arena.render.camera
     rows, columns = np.indices(depth.shape)
-    rays = np.stack(
-        [(columns - camera.cx) / camera.fx, (rows - camera.cy) / camera.fy, 1 + 0 * rows], axis=-1
-    )
+    rays = camera.unproject(columns, rows)
     points = wm.pose.apply(np.array(camera.pose), (rays * depth[..., None]).reshape(-1, 3))
     nearer = (depth > 0) & ((depth < expected - 4 * arena.sigma) | (expected == 0))
     return points, nearer.ravel() & (abs(points[:, 2] - arena.radii[1]) < arena.radii[1] + 2 * arena.sigma)

@@ -1,0 +1,18 @@
+import cv2
+import jax
+import numpy as np
+
+import worldmodel as wm
+
+
+def test_projection_is_opencvs_and_unproject_undoes_it():
+    camera, matrix = (
+        wm.Camera(64, 48, 61.3, 58.9, 30.2, 25.7),
+        np.array([(61.3, 0, 30.2), (0, 58.9, 25.7), (0, 0, 1)]),
+    )
+    points = np.random.default_rng(0).uniform((-1, -1, 1), (1, 1, 3), (20, 3))
+    pixels = cv2.projectPoints(points, np.zeros(3), np.zeros(3), matrix, None)[0][:, 0]
+    np.testing.assert_allclose(camera.project(points), pixels, atol=1e-12)
+    np.testing.assert_allclose(camera.unproject(*pixels.T) * points[:, 2:], points, atol=1e-12)
+    there_and_back = jax.jit(lambda points: camera.unproject(*camera.project(points).T))(points)
+    np.testing.assert_allclose(there_and_back, points / points[:, 2:], atol=1e-6)
