@@ -12,6 +12,7 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterable, Sequence
 from concurrent.futures import FIRST_EXCEPTION, Future, ThreadPoolExecutor, wait
 from contextlib import suppress
+from queue import SimpleQueue
 from typing import Any, TypeVar
 
 import jax
@@ -19,9 +20,15 @@ import jax
 from .host_errors import original_errors
 
 POLL_SECONDS = 0.1
-COMPILER_THREAD = "worldmodel-compiler"
 
 Result = TypeVar("Result")
+
+compilations: set[Future[Any]] = set()  # those that are running
+# Compiler threads are used again, since each new one would spread the process's memory over another malloc arena.
+_idle_compilers: list[SimpleQueue[Any]] = []
+if hasattr(os, "register_at_fork"):  # threads do not survive a fork
+    os.register_at_fork(after_in_child=_idle_compilers.clear)
+    os.register_at_fork(after_in_child=compilations.clear)
 
 
 def default_devices() -> list[Any]:
@@ -69,25 +76,31 @@ def run_all(jobs: Sequence[Callable[[], None]], waiting: Callable[[], None]) -> 
 
 def interruptibly(compile_program: Callable[[], Result]) -> Result:
     """XLA's compiler cannot be stopped, so it gets a thread of its own, which Ctrl-C leaves behind."""
+    try:
+        jobs = _idle_compilers.pop()
+    except IndexError:
+        jobs = SimpleQueue()
+        threading.Thread(target=_serve, args=(jobs,), name="worldmodel-compiler", daemon=True).start()
     future: Future[Result] = Future()
-    job = _for_thread(compile_program)
-
-    def run() -> None:
-        try:
-            future.set_result(job())
-        except BaseException as error:
-            future.set_exception(error)
-
-    thread = threading.Thread(target=run, name=COMPILER_THREAD, daemon=True)
-    thread.start()
+    jobs.put((_for_thread(compile_program), future))
     while not wait([future], POLL_SECONDS).done:  # on Windows, only a wait that ends can be interrupted
         pass
-    thread.join()
     return future.result()
 
 
-def compiler_threads() -> list[threading.Thread]:
-    return [thread for thread in threading.enumerate() if thread.name == COMPILER_THREAD]
+def _serve(jobs: SimpleQueue[Any]) -> None:
+    def run(job: Callable[[], Any], future: Future[Any]) -> None:
+        compilations.add(future)
+        try:
+            finish = functools.partial(future.set_result, job())
+        except BaseException as error:
+            finish = functools.partial(future.set_exception, error)
+        _idle_compilers.append(jobs)
+        compilations.discard(future)
+        finish()
+
+    while True:
+        run(*jobs.get())
 
 
 class _AtExit:
@@ -97,11 +110,10 @@ class _AtExit:
         self._is_interrupted = False
 
     def __call__(self) -> None:
-        if compiler_threads() and isinstance(getattr(sys, "last_value", None), KeyboardInterrupt):
+        if compilations and isinstance(getattr(sys, "last_value", None), KeyboardInterrupt):
             self._is_interrupted = True
-            return
-        for thread in compiler_threads():
-            thread.join()
+        else:
+            wait(list(compilations))
 
     def __del__(self) -> None:
         """`atexit` lets go of its handlers once all of them have run."""

@@ -71,7 +71,7 @@ def _resending_interrupts() -> Iterator[None]:
 def _abandon_compilations() -> None:
     """XLA's compiler cannot be stopped, and a normal exit would wait for it. Files and workers are closed by now."""
     threads = sys.modules.get("worldmodel._runtime.threads")
-    if threads is not None and threads.compiler_threads():
+    if threads is not None and threads.compilations:
         sys.stdout.flush()
         os._exit(INTERRUPTED)
 
