@@ -12,6 +12,7 @@ import worldmodel as wm
 from worldmodel._geometry.symmetry import Symmetry
 from worldmodel.inference import smc
 from worldmodel.inference._sites import Layout, Site
+from worldmodel.inference.smc._darting import dart
 from worldmodel.inference.smc._schedule import Schedule
 from worldmodel.inference.smc._sightings import GROUP, POINTS, Sightings
 from worldmodel.inference.smc._space import Chart, Space
@@ -108,4 +109,25 @@ def test_a_move_keeps_its_target(kernel, draws):
 
     (_, end), _ = jax.lax.scan(sweep, (schedule.start(), start), jax.random.split(jax.random.key(1), SWEEPS))
     assert (end != start).any(axis=1).mean() > 0.3  # a second swap undoes the first
+    assert stats.ks_2samp(features(end), features(exact), method="asymp").pvalue.min() > 1e-4
+
+
+@pytest.mark.optimized
+def test_darting_keeps_its_target_whatever_the_archive(draws):
+    (start, exact), seen = draws, sightings()
+    chart, spread = Chart(CENTERS[:, 3:], seen.turns, seen.spins), SPACE.moments(start)[1]
+    archive = SPACE.displaced(
+        exact[:256], 0.15 * jnp.array(SPACE.real | SPACE.turns)[None].repeat(256, axis=0)
+    )
+    blocks = jnp.array(SPACE.blocks_around(np.array([0, 8, 18, 21])) * 8)
+
+    def sweep(points, inputs):
+        key, block = inputs
+        proposed, log_ratio = dart(key, SPACE, chart, points, archive, block, spread)
+        gain = jax.vmap(log_density)(proposed) - jax.vmap(log_density)(points) + log_ratio
+        accepted = jnp.log(jax.random.uniform(jax.random.fold_in(key, 9), gain.shape)) < gain
+        return jnp.where(accepted[:, None], proposed, points), None
+
+    end, _ = jax.lax.scan(sweep, start, (jax.random.split(jax.random.key(1), len(blocks)), blocks))
+    assert (end != start)[:, :21].mean(axis=0).min() > 0.3
     assert stats.ks_2samp(features(end), features(exact), method="asymp").pvalue.min() > 1e-4

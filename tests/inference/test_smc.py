@@ -2,6 +2,7 @@
 
 import _thread
 import signal
+from operator import itemgetter
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +13,7 @@ import pytest
 
 import worldmodel as wm
 from worldmodel.inference import InferenceError, Problem, smc
+from worldmodel.inference.smc._assimilation import Assimilation, Plan
 
 KEY = jax.random.key(0)
 
@@ -73,6 +75,25 @@ def test_it_spends_more_than_it_was_given_and_takes_a_move_of_ones_own():
     assert posterior.diagnostics["retries"] > 0
     np.testing.assert_allclose((posterior.draws["value"] > 0).mean(axis=0), 0.5, atol=0.12)
     np.testing.assert_allclose(np.abs(posterior.draws["value"]).std(axis=0), 1e-3, rtol=0.25)
+
+
+def test_islands_in_different_modes_are_merged_in_the_exact_shares():
+    def two_sizes():
+        value = numpyro.sample("value", dist.Normal(0.3, 1))
+        numpyro.sample("size", dist.Normal(jnp.abs(value), jnp.where(value > 0, 1e-4, 1e-3)))
+
+    problem = Problem.of(two_sizes, {"size": 1.0})
+    method = wm.SMC(512, kernels=[smc.RandomWalk()])
+    plan, runner = Plan(2, 1, 30, 0, 0), method._runner(problem, 0)
+    work = Assimilation(runner, plan, np.random.default_rng(0), problem._data, [None, None], 0, final=True)
+    work.first_try()
+    for sign, (state,) in zip((1, -1), work.islands, strict=True):
+        kept = np.resize(np.flatnonzero(sign * state.particles.point[:, 0] > 0), 256)
+        work.searches[sign < 0] = state._replace(particles=jax.tree.map(itemgetter(kept), state.particles))
+    work.islands = [[state] for state in work.searches]
+    work._merge()
+    shares = [(state.particles.point[:, 0] > 0).mean() for (state,) in work.islands]
+    np.testing.assert_allclose(shares, 1 / (1 + np.exp(-0.6)), atol=0.09)  # three standard errors
 
 
 def test_readings_that_the_noise_cannot_explain_are_placed():

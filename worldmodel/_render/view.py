@@ -16,6 +16,7 @@ from numpyro.primitives import _PYRO_STACK, apply_stack
 from scipy.spatial.transform import Rotation
 
 from worldmodel_renderers import View
+from worldmodel_renderers.shapes._base import tessellate
 
 from .. import pose as poses
 from .._geometry.bodies import Body
@@ -112,6 +113,14 @@ class RenderCall:
         return np.array(
             [Rotation.align_vectors(axis, (0, 0, 1))[0].as_quat(scalar_first=True) for axis in axes]
         )
+
+    def in_bounds(self, points: Float[Array, "points 3"]) -> Bool[Array, "points bodies"]:
+        """Whether each point lies in each body's own bounding box, which is made a hundredth larger."""
+        vertices = [tessellate(body.shape).vertices for body in self.bodies]
+        low, high = (np.array([[end(each, axis=0) for each in vertices]]) for end in (np.min, np.max))
+        offsets = points[:, None] - self.poses[None, :, :3]
+        local = poses.rotate(poses.quaternion_inverse(self.poses[None, :, 3:]), offsets)
+        return (abs(local / self.view.scale[None, :, None] - (low + high) / 2) < 0.505 * (high - low)).all(axis=-1)
 
     def back_project(self, depth: Float[Array, "height width"]) -> tuple[Array, Array]:
         """The point that each pixel sees, and the direction in which it looks, in the world's frame."""

@@ -6,11 +6,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
+from scipy.spatial.distance import cdist
 
 from .._conditioning import Data
 from ._residuals import FALSE_ALARMS, Misfit, Surprise, surprises, worst_misfit
 from ._sampler import Sampler
-from ._sightings import suspects
+from ._sightings import BodyFits, body_fits
 from ._state import State
 from ._target import BASE, ROBUST
 
@@ -18,6 +19,8 @@ CLEAR_GAP = 10.0  # in log density, between a fit and a clearly better one
 CLEAR_DISAGREEMENT = 1.6  # times what chance allows
 SECOND_LOOKS = 0.1  # the most chance of one at a step that is fitted well
 COARSE = 0.1  # of a coordinate's prior deviation
+APART = 4.0  # of a population's own deviations, along some coordinate
+SAMPLED = 128  # particles
 
 
 class Survey(NamedTuple):
@@ -26,7 +29,7 @@ class Survey(NamedTuple):
     Attributes:
         coordinates: Of the static latents and the newest step, in units of their prior deviation.
         score: The particles' mean log density with heavy tails, so that one stray pixel does not decide it.
-        surprises, suspects: Of the best particle: for the static part and any newest step, and for each pose.
+        surprises, bodies: Of the best particle. It has surprises for the static part and any newest step.
     """
 
     coordinates: Array
@@ -34,11 +37,11 @@ class Survey(NamedTuple):
     watched: Array
     score: Array
     surprises: list[dict[str, Surprise]]
-    suspects: Array
+    bodies: BodyFits
 
 
 def survey(sampler: Sampler, state: State, leader: State, data: Data) -> Survey:
-    """All islands are put in the chart of one, so that their coordinates can be compared."""
+    """Its coordinates are in the leader's chart."""
     space, chart, densities = sampler.space, sampler.chart(leader), state.log_density()
     coordinates = (
         chart.coordinates(space, state.particles.point) / jnp.where(leader.spread, leader.spread, 1)[None]
@@ -53,8 +56,19 @@ def survey(sampler: Sampler, state: State, leader: State, data: Data) -> Survey:
         watched[current],
         jnp.where(state.impossible, -jnp.inf, score),
         list(map(surprises, scorers)),
-        suspects(scorers, state.sightings),
+        body_fits(scorers, state.sightings),
     )
+
+
+def is_new_mode(found: Survey, known: list[Survey]) -> bool:
+    """Whether a population fits about as well as the best of some others, and has many particles far from them all."""
+    if not found.score > max(each.score for each in known) - CLEAR_GAP:
+        return False
+    own = found.coordinates[:SAMPLED, found.watched]
+    others = np.vstack([each.coordinates[:, found.watched] for each in known])
+    scale = own.std(axis=0) + 1e-12
+    gaps = cdist(own / scale, others / scale, "chebyshev").min(axis=1)
+    return bool(np.mean(gaps > APART) > 0.25)
 
 
 class Verdict(NamedTuple):
@@ -64,15 +78,15 @@ class Verdict(NamedTuple):
         distances: For each coordinate and then the log density, the largest Kolmogorov–Smirnov distance between an
             island and the rest, over what chance allows.
         misfits: The worst of each island, if the noise cannot explain it.
-        scores, suspects: Those of each island's `Survey`.
+        scores, bodies: Those of each island's `Survey`.
         is_doubtful: Whether even the best fit is worth another look, though it may be no misfit.
     """
 
     distances: np.ndarray
     misfits: list[Misfit | None]
     scores: np.ndarray
-    suspects: np.ndarray
-    is_doubtful: bool = False
+    bodies: list[BodyFits]
+    is_doubtful: bool
 
     @classmethod
     def of(cls, islands: list[list[Survey]], time: int, length: int) -> Self:
@@ -88,10 +102,8 @@ class Verdict(NamedTuple):
         if all(misfits):  # the posterior of a wrong model is rough, and only where it lies means anything
             watched &= np.append(gaps[:-1] > COARSE, False)
         distances = watched * _distances(values) / np.clip(4.5 / np.sqrt(values.shape[1]), 0.15, 0.55)
-        scores, suspects = (
-            np.array([getattr(each, name) for each in latest]) for name in ("score", "suspects")
-        )
-        return cls(distances, misfits, scores, suspects, _is_doubtful(latest[scores.argmax()]))
+        scores, bodies = np.array([each.score for each in latest]), [each.bodies for each in latest]
+        return cls(distances, misfits, scores, bodies, _is_doubtful(latest[scores.argmax()]))
 
     @property
     def disagreement(self) -> float:
@@ -108,6 +120,16 @@ class Verdict(NamedTuple):
         """Whether they disagree beyond doubt, as when only some have found the fit."""
         behind = [index for index in self.unfit if self.scores[index] < self.scores.max() - CLEAR_GAP]
         return self.disagreement >= CLEAR_DISAGREEMENT or (bool(behind) and not all(self.misfits))
+
+    @property
+    def is_poor(self) -> bool:
+        """Whether no island fits well."""
+        return self.is_doubtful or len(self.unfit) == len(self.scores)
+
+    def failed(self, final: bool) -> list[int]:
+        """The islands to try again. Slight disagreement can wait for the last step, as later moves may mend it."""
+        disagree = self.is_split or (final and self.disagreement >= 1)
+        return self.unfit or (list(range(len(self.scores))) if disagree else [])
 
 
 def _misfit(found: Survey, time: int, length: int) -> Misfit | None:

@@ -23,9 +23,10 @@ from .._posterior import Posterior, numpy_generator
 from .._problem import Problem
 from .._progress import Report, bar
 from .._scoring import Observation
+from ._assimilation import FEW_FRAMES, Plan
 from ._body_kernels import Exchange, Nudge, Redraw, Swap, Symmetries, Turn
 from ._fit import GROUPS
-from ._islands import Islands, Plan
+from ._islands import Islands
 from ._kernels import CrankNicolson, DifferentialEvolution, DiscreteWalk, Kernel, Metropolis, RandomWalk
 from ._residuals import IMAGE_SIZE
 from ._results import Rows, posterior_of, window_rows
@@ -51,7 +52,6 @@ MAX_RETRIES = 20
 SMALLEST_ISLAND = 32  # which is also how many samples the default physics steps at once
 # The autocorrelations at which moves stop, after a stage and at the end. Images are costly, so they get fewer moves.
 THRIFTY, THOROUGH = (0.4, 0.2), (0.1, 0.03)
-FEW_FRAMES = 3
 CHUNK_NUMBERS = 2**18  # observed numbers in one step of one chunk
 
 

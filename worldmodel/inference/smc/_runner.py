@@ -66,6 +66,17 @@ class Runner:
             stop.set()
         return states
 
+    def dart(
+        self, key: np.ndarray, state: State, archive: np.ndarray, block: np.ndarray, data: Data
+    ) -> State:
+        def dart(data: Data, key: Array, *args: Any) -> State:
+            return self.sampler.dart(jax.random.wrap_key_data(key), *args, data)
+
+        with original_errors():
+            args = data, key, state, archive, block
+            moved: State = jax.block_until_ready(self._program(dart, *args)(*args))
+        return moved
+
     def survey(self, state: State, leader: State, data: Data) -> Survey:
         def look(data: Data, state: State, leader: State) -> Survey:
             return survey(self.sampler, state, leader, data)

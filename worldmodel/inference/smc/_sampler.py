@@ -18,7 +18,8 @@ import numpy as np
 from jaxtyping import Array
 
 from .._conditioning import Data
-from ._fit import GROUPS
+from ._darting import dart
+from ._fit import GROUPS, Fit
 from ._kernels import Kernel
 from ._schedule import Schedule, Sweep
 from ._sightings import Sightings, look
@@ -126,6 +127,19 @@ class Sampler:
         return jax.lax.cond(
             state.counts.stages > stages, partial(self._look, temper_key, data), lambda s: s, state
         )
+
+    def dart(self, key: Array, state: State, archive: Array, block: Array, data: Data) -> State:
+        """One sweep of jumps of a block, between the modes of an archive of particles."""
+        propose_key, accept_key = jax.random.split(key)
+        chart, block = self.chart(state), block & self.active(state)
+        points, log_ratio = dart(
+            propose_key, self.space, chart, state.particles.point, archive, block, state.spread
+        )
+        state, found = self._replay(state, points, jnp.array(MOVE), data)
+        particles, _ = _metropolis(accept_key, state, found, log_ratio)
+        tuning = state.tuning._replace(fit=Fit.blank(self.space))
+        best = particles.point[state.log_density(particles).argmax()]
+        return state._replace(particles=particles, tuning=tuning, reference=chart.centered(self.space, best))
 
     def done(self, state: State) -> Array:
         is_settled = state.orders.predict | self._settled(state)

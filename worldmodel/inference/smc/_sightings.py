@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from blackjax.smc.resampling import systematic
+from jax.scipy.special import gammaincc
 from jaxtyping import Array, Bool, Float, Int
 
 from ..._geometry.symmetry import Symmetry
@@ -112,23 +113,46 @@ def look(
     )
 
 
-def suspects(scorers: list[Scorer], sightings: Sightings) -> Bool[Array, " poses"]:
-    """The poses whose bodies lie near pixels that are not explained, or do not show at all."""
-    scorer = _last_to_render(scorers)
-    if scorer is None or not len(sightings.body):
-        return jnp.zeros(len(sightings.body), bool)
+class BodyFits(NamedTuple):
+    """How one particle's bodies explain the newest frame, for each current pose.
+
+    Attributes:
+        suspect: It lies near pixels that are not explained, or does not show at all.
+        pixels: In how many it shows.
+        p_value: Of the residuals there.
+        neighbors: The bodies that are close enough to touch it, and itself.
+    """
+
+    suspect: Bool[Array, " poses"]
+    pixels: Float[Array, " poses"]
+    p_value: Float[Array, " poses"]
+    neighbors: Bool[Array, "poses poses"]
+
+
+def body_fits(scorers: list[Scorer], sightings: Sightings) -> BodyFits:
+    scorer, zeros = _last_to_render(scorers), jnp.zeros(len(sightings.body))
+    if scorer is None or not len(zeros):
+        return BodyFits(zeros > 0, zeros, zeros + 1, jnp.eye(len(zeros), dtype=bool))
     centers, reach = scorer.view.poses[sightings.body, :3], REACH * sightings.radius
-    shown = surplus = jnp.zeros(len(reach))
+    pixels = count = surprise = surplus = zeros
     for view, depth, residuals in _depth_images(scorer):
-        predicted = depth - residuals.error
-        points = jnp.stack([view.back_project(image)[0] for image in (depth, predicted)])
-        near = jnp.linalg.norm(points[:, :, None] - centers[None, None], axis=-1) < reach[None, None]
-        stray = (jnp.abs(residuals.error) > (UNEXPLAINED + 1) * residuals.sigma) & (
-            residuals.surprise().weight > 0
+        found = residuals.surprise()
+        points = jnp.stack([view.back_project(image)[0] for image in (depth, depth - residuals.error)])
+        near = (jnp.linalg.norm(points[:, :, None] - centers[None, None], axis=-1) < reach[None, None]).any(
+            axis=0
         )
-        shown += near[1].sum(axis=0)
-        surplus += (stray - 3 * residuals.outliers).ravel() @ near.any(axis=0).astype(float)
-    return (surplus > 0) | (shown < LEAST_SHOWN)
+        stray = (jnp.abs(residuals.error) > (UNEXPLAINED + 1) * residuals.sigma) & (found.weight > 0)
+        surplus += (stray - 3 * residuals.outliers).ravel() @ near.astype(float)
+        own = (scorer.view.in_bounds(points[1])[:, sightings.body] & (sightings.body >= 0)[None]).astype(
+            float
+        )
+        pixels += (found.weight > 0).ravel() @ own
+        count += found.weight.ravel() @ own
+        surprise += (found.weight * found.surprise).ravel() @ own
+    # Each pixel's surprise is exponential under the model, so their sum has a gamma distribution.
+    p_value = jnp.where(count > 0, gammaincc(count, surprise), 1)
+    neighbors = jnp.linalg.norm(centers[:, None] - centers[None], axis=-1) < reach[:, None] + reach[None]
+    return BodyFits((surplus > 0) | (pixels < LEAST_SHOWN), pixels, p_value, neighbors)
 
 
 def _nudges(

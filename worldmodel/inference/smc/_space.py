@@ -138,6 +138,15 @@ class Space:
                     found[block.mask.tobytes(), block.any_step] = block
         return list(found.values())
 
+    def blocks_around(self, coordinates: np.ndarray) -> list[np.ndarray]:
+        """Masks of each pose that holds some of these coordinates, of all those with the rest, and of everything."""
+        poses = [at for at in self.poses if np.isin(at, coordinates).any()]
+        groups = [*poses, np.concatenate([coordinates, *poses]), np.arange(self.size)]
+        masks = np.array([np.isin(np.arange(self.size), group) for group in groups]) & (
+            self.real | self.turns
+        )
+        return [mask for mask in np.unique(masks, axis=0) if mask.any()]
+
     def displaced(self, points: Points, steps: Points) -> Points:
         """Points after a displacement whose rotation vectors are in the world's frame."""
         moved, at = points + steps, self.poses[:, 3:]
@@ -198,7 +207,7 @@ class Chart(NamedTuple):
             start, end = (pose.quaternion_from_rotation_vector(u[:, at]) for u in (old, new))
             turn = pose.rotation_vector(pose.quaternion_multiply(end, pose.quaternion_inverse(start)))
             steps = steps.at[:, at].set(jnp.where(steps[:, at].any(axis=-1, keepdims=True), turn, 0))
-            log_volume = (self._log_volume(new[:, at]) - self._log_volume(old[:, at])).sum(axis=1)
+            log_volume = (self.log_volumes(new[:, at]) - self.log_volumes(old[:, at])).sum(axis=1)
         return self.shifted(space, points, steps), log_volume
 
     def free(self, space: Space) -> Bool[Array, " size"]:
@@ -206,7 +215,8 @@ class Chart(NamedTuple):
         held = self.spins[:, None] >= np.array([[3, 3, 1]])
         return jnp.asarray(space.real | space.turns).at[space.poses[:, 4:]].set(~held)
 
-    def _log_volume(self, vectors: Float[Array, "particles poses 3"]) -> Array:
+    def log_volumes(self, vectors: Float[Array, "particles poses 3"]) -> Float[Array, "particles poses"]:
+        """Of the rotations in a unit of rotation vectors. It is -inf past the chart's edge."""
         angle, quaternion = jnp.linalg.norm(vectors, axis=-1), pose.quaternion_from_rotation_vector(vectors)
         nearest = jnp.abs((quaternion[:, :, None] * self.turns[None]).sum(axis=-1)).max(axis=-1)
         inside = (angle < jnp.pi) & (quaternion[..., 0] >= nearest - 1e-6)
