@@ -19,6 +19,7 @@ from jaxtyping import Array
 
 from .._conditioning import Data
 from ._darting import dart
+from ._factored import Donors, count_bodies, with_donated_body
 from ._fit import GROUPS, Fit
 from ._kernels import Kernel
 from ._schedule import Schedule, Sweep
@@ -26,13 +27,14 @@ from ._sightings import Sightings, look
 from ._space import SEEDS, Chart
 from ._state import COLD, Counts, Orders, State
 from ._summary import SWEEPS, Normal, Samples
-from ._target import BASE, Particle, Target, Window
+from ._target import BASE, EXACT, Particle, Target, Window
 from ._tempering import temper
 
-MOVE, EXTEND, LEARN = range(3)
+MOVE, EXTEND, LEARN, DONATE = range(4)
 FINAL_MOVES = 3  # times as many as in a stage
 START_MOVES = 4  # likewise, before a lag freezes the episode's start for good
 LONG_SWEEP_EVERY = 3  # with a lag, the others move only the newest step, which needs no physics
+DONATIONS = 2  # for each body, after a step
 RELEASE = 0.12  # the temperature by which bodies have found their pixels
 
 
@@ -81,6 +83,7 @@ class Sampler:
             spread=jnp.zeros(space.size),
             summaries=Normal(jnp.zeros((parts, size)), *jnp.zeros((2, parts, size, size))),
             samples=Samples.of(particles.parameters),
+            donors=Donors.of(particles) if count_bodies(space, particles) else None,
             tuning=self._schedule.start(),
             sightings=Sightings.none(space),
             reference=jnp.zeros((len(space.poses), 4)).at[:, 0].set(1),
@@ -101,19 +104,28 @@ class Sampler:
     def step(self, key: Array, state: State, data: Data) -> State:
         """Take in the next step of the episode, or make one sweep of moves. Then temper as far as needs no moves."""
         propose_key, accept_key, temper_key = jax.random.split(key, 3)
-        phases = 2 + self.target.learns
-        proposers: list[Any] = [
-            self._propose_move,
-            self._propose_step,
-            partial(self._propose_parameters, data),
-        ][:phases]
-        phase = jnp.where(self._mixed(state) & self.target.learns, LEARN, MOVE)
+        phases: dict[int, tuple[Any, Any]] = {
+            MOVE: (self._propose_move, self._move),
+            EXTEND: (self._propose_step, self._extend),
+        }
+        phase, anchor = jnp.array(MOVE), state.particles.anchor
+        if self.target.learns:
+            phases[LEARN] = partial(self._propose_parameters, data), self._learn
+            phase = jnp.where(self._mixed(state), LEARN, phase)
+        if state.donors is not None:
+            points, donated = with_donated_body(propose_key, self.space, state.particles, state.donors)
+            phases[DONATE] = lambda key, state: (state, Sweep.to(points)), self._donate
+            phase = jnp.where(self._mixed(state) & self._awaits_donors(state), DONATE, phase)
         phase = jnp.where(self._settled(state) | state.orders.predict, EXTEND, phase)
-        state, sweep = jax.lax.switch(phase, proposers, propose_key, state)
-        state, found = self._replay(state, sweep.points, phase, data)
-        state = jax.lax.switch(
-            phase, [self._move, self._extend, self._learn][:phases], accept_key, state, sweep, found
+        if state.donors is not None:
+            anchor = jax.tree.map(partial(jnp.where, phase == DONATE), donated, anchor)
+        index, (proposers, acceptors) = (
+            (phase > np.array(list(phases))).sum(),
+            zip(*phases.values(), strict=True),
         )
+        state, sweep = jax.lax.switch(index, proposers, propose_key, state)
+        state, found = self._replay(state, sweep.points, anchor, phase, data)
+        state = jax.lax.switch(index, acceptors, accept_key, state, sweep, found)
 
         def may_temper(state: State) -> Array:
             return (
@@ -135,7 +147,7 @@ class Sampler:
         points, log_ratio = dart(
             propose_key, self.space, chart, state.particles.point, archive, block, state.spread
         )
-        state, found = self._replay(state, points, jnp.array(MOVE), data)
+        state, found = self._replay(state, points, state.particles.anchor, jnp.array(MOVE), data)
         particles, _ = _metropolis(accept_key, state, found, log_ratio)
         tuning = state.tuning._replace(fit=Fit.blank(self.space))
         best = particles.point[state.log_density(particles).argmax()]
@@ -161,7 +173,13 @@ class Sampler:
     def _settled(self, state: State) -> Array:
         """Whether the newest step has been taken in."""
         learned = (state.time < 0) | (state.samples.sweeps >= SWEEPS * self.target.learns)
-        return self._mixed(state) & (state.temperature == COLD) & learned
+        return self._mixed(state) & (state.temperature == COLD) & learned & ~self._awaits_donors(state)
+
+    def _awaits_donors(self, state: State) -> Array:
+        if state.donors is None:
+            return jnp.array(False)
+        bodies = count_bodies(self.space, state.particles)
+        return (state.time > self.space.window) & (state.donors.offered < DONATIONS * bodies)
 
     def _mixed(self, state: State) -> Array:
         """Whether this stage has had enough moves."""
@@ -178,10 +196,12 @@ class Sampler:
     def _is_short(self, state: State) -> Array:
         return (state.time > self.space.window) & (state.counts.sweeps % LONG_SWEEP_EVERY > 0)
 
-    def _replay(self, state: State, points: Array, phase: Array, data: Data) -> tuple[State, Particle]:
+    def _replay(
+        self, state: State, points: Array, anchor: list[Array], phase: Array, data: Data
+    ) -> tuple[State, Particle]:
         # A step that is leaving the window is replayed once more, for the state after it.
         rows = jnp.minimum(state.time, self.space.window + (phase == EXTEND))
-        old, anchor = state.particles, state.particles.anchor
+        old = state.particles
         if self._alternates:
             if_short = partial(jnp.where, (phase == MOVE) & self._is_short(state))
             rows, anchor = jax.tree.map(if_short, (1, old.latest), (rows, anchor))
@@ -248,8 +268,10 @@ class Sampler:
 
     def _extend(self, key: Array, state: State, sweep: Sweep, found: Particle) -> State:
         drawn, (mean, spread) = state.new[self.space.age], self.space.moments(found.point)
+        particles = self._slid(state, found) if self.target.lagged else found
         return state._replace(
-            particles=self._slid(state, found) if self.target.lagged else found,
+            particles=particles,
+            donors=state.donors and Donors.of(particles),
             temperature=jnp.zeros(()),
             held=jnp.zeros_like(state.held),
             stage=jnp.zeros_like(state.stage),
@@ -279,6 +301,16 @@ class Sampler:
         new, accepted = _metropolis(key, state, found, back - there)
         return state._replace(particles=new, samples=state.samples.after(new.parameters, accepted))
 
+    def _donate(self, key: Array, state: State, sweep: Sweep, found: Particle) -> State:
+        assert state.donors is not None
+        gain = found.terms[:, 0, EXACT] - state.particles.terms[:, 0, EXACT]
+        particles, _ = _accept(
+            key, state.particles, found, jnp.where(state.log_density(found) > -jnp.inf, gain, -jnp.inf)
+        )
+        return state._replace(
+            particles=particles, donors=state.donors._replace(offered=state.donors.offered + 1)
+        )
+
     def _map(self, fn: Any, particles: Any) -> Any:
         """In chunks whose images stay in cache. The `batch_size` of `lax.map` fails on empty arrays."""
         if self._chunk >= self.count:
@@ -296,11 +328,14 @@ def _is_last(state: State) -> Array:
 
 
 def _metropolis(key: Array, state: State, found: Particle, log_ratio: Array) -> tuple[Particle, Array]:
-    gain = state.log_density(found) - state.log_density() + log_ratio
-    differs = (found.point != state.particles.point).any(axis=1)
+    return _accept(key, state.particles, found, state.log_density(found) - state.log_density() + log_ratio)
+
+
+def _accept(key: Array, particles: Particle, found: Particle, gain: Array) -> tuple[Particle, Array]:
+    differs = (found.point != particles.point).any(axis=1)
     accepted = differs & (jnp.log(jax.random.uniform(key, gain.shape)) < gain)
 
     def either(new: Array, old: Array) -> Array:
         return jnp.where(jnp.expand_dims(accepted, range(1, new.ndim)), new, old)
 
-    return jax.tree.map(either, found, state.particles), accepted
+    return jax.tree.map(either, found, particles), accepted

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
+from ._factored import Donors
 from ._schedule import Tuning
 from ._sightings import Sightings
 from ._summary import Normal, Samples
@@ -51,6 +52,7 @@ class State(NamedTuple):
         impossible: What was observed has no density at any particle.
         mean, spread: Of each coordinate when it was drawn.
         summaries, samples: Of the static parameters: from before each step in the window, and after the newest.
+        donors: For a filter with a lag that follows several bodies.
         reference: The rotations about which the population is charted.
         key: Turns the particles' seeds into the model's random draws.
     """
@@ -68,6 +70,7 @@ class State(NamedTuple):
     spread: Array
     summaries: Normal
     samples: Samples
+    donors: Donors | None
     tuning: Tuning
     sightings: Sightings
     reference: Array
