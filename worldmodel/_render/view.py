@@ -120,7 +120,9 @@ class RenderCall:
         low, high = (np.array([[end(each, axis=0) for each in vertices]]) for end in (np.min, np.max))
         offsets = points[:, None] - self.poses[None, :, :3]
         local = poses.rotate(poses.quaternion_inverse(self.poses[None, :, 3:]), offsets)
-        return (abs(local / self.view.scale[None, :, None] - (low + high) / 2) < 0.505 * (high - low)).all(axis=-1)
+        return (abs(local / self.view.scale[None, :, None] - (low + high) / 2) < 0.505 * (high - low)).all(
+            axis=-1
+        )
 
     def back_project(self, depth: Float[Array, "height width"]) -> tuple[Array, Array]:
         """The point that each pixel sees, and the direction in which it looks, in the world's frame."""

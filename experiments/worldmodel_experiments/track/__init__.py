@@ -96,12 +96,14 @@ def _guess(world: wm.World, starts: dict[str, list[float]]) -> np.ndarray:
 
 def _recorded(depth: Path, data: Data, camera: wm.Camera) -> np.ndarray:
     """The recording as `camera` would have seen it, which is how a large one is made small."""
-    video = wm.recordings.read_frames(depth, scale=data.scale)
+    video = wm.recordings.read_frames(depth, scale=data.scale, calibration=data.camera)
     if video.ndim != 3:
         raise ValueError(f"{depth} holds colour, but track needs depth")
     if data.camera is None:
         return video
-    real = wm.recordings.read_camera(data.camera, width=video.shape[2], height=video.shape[1])
+    real = wm.recordings.read_camera(
+        data.camera, width=video.shape[2], height=video.shape[1], undistorted=True
+    )
     columns = np.round((np.arange(camera.width) - camera.cx) / camera.fx * real.fx + real.cx).astype(int)
     rows = np.round((np.arange(camera.height) - camera.cy) / camera.fy * real.fy + real.cy).astype(int)
     padded = np.pad(video, ((0, 0), (0, 1), (0, 1)), constant_values=np.nan)  # what lies outside was not seen

@@ -13,8 +13,9 @@ import worldmodel as wm
 FRICTION, RESTITUTION = dist.Uniform(0.05, 0.5), dist.Uniform(0.0, 0.9)
 
 # The usual size of a kick along x, y and z, in m/s and rad/s. The floor leaves little room to lift or tilt.
-PUSH, TWIST = np.array([[0.012, 0.012, 0.002]]), np.array([[0.012, 0.012, 0.1]])
-AFTER_CONTACT, AT_FIRST = 4, 10  # factors on that size, where the motion is least known
+PUSH, TWIST = np.array([[0.005, 0.005, 0.001]]), np.array([[0.005, 0.005, 0.04]])
+AFTER_CONTACT, AT_FIRST = 10, 25  # factors on that size, where the motion is least known
+UNKNOWN_MATERIALS = 4  # and is multiplied by this, for a model whose friction is only a guess
 LEVER = 2.5  # a kick also moves its body, as if it had come this many frames ago
 MOST_PUSH, MOST_TWIST = 0.2, 1.0  # so that a long kick, which finds a lost body, does not also hurl it
 
@@ -42,7 +43,7 @@ def follow(world: wm.World, render: wm.Renderer, guess: jax.Array, frames: int, 
     poses = numpyro.sample("poses", wm.NormalPose(guess, 0.07, 0.35).to_event(1))
 
     def step(scene: wm.Scene, t: jax.Array) -> wm.Scene:
-        scene = kicked(scene, t, world.dt)
+        scene = kicked(scene, t, world.dt, UNKNOWN_MATERIALS)
         numpyro.deterministic("pose", scene.pose)
         numpyro.sample("depth", sensor(render(scene).depth, noise))
         return world.step(scene)
@@ -80,11 +81,11 @@ def materials(count: int) -> dict[str, Any]:
     }
 
 
-def kicked(scene: wm.Scene, t: jax.Array, dt: float) -> wm.Scene:
+def kicked(scene: wm.Scene, t: jax.Array, dt: float, usual: float = 1) -> wm.Scene:
     """Random kicks let a filter follow the frames where its physics is off. Their long tails find a lost body."""
-    noise = dist.StudentT(1.2).expand(scene.velocity.shape).to_event(2)
-    size = jnp.where(scene.touched.any(axis=1, keepdims=True), AFTER_CONTACT, 1)
-    size *= jnp.where(t > 0, 1 + AT_FIRST * jnp.exp(-t / 3), 0)
+    noise = dist.StudentT(2).expand(scene.velocity.shape).to_event(2)
+    size = jnp.where(scene.touched.any(axis=1, keepdims=True), AFTER_CONTACT, usual)
+    size = jnp.where(t > 0, size + AT_FIRST * jnp.exp(-t / 3), 0)
     push, twist = size * PUSH * numpyro.sample("push", noise), size * TWIST * numpyro.sample("twist", noise)
     turn = wm.pose.quaternion_from_rotation_vector(LEVER * dt * twist)
     return scene.replace(
@@ -97,7 +98,7 @@ def kicked(scene: wm.Scene, t: jax.Array, dt: float) -> wm.Scene:
 
 def sensor(depth: Any, noise: float) -> wm.DepthNoise:
     """Far more forgiving than the camera, as a smooth likelihood needs fewer stages of tempering."""
-    return wm.DepthNoise(depth, 3 * noise, outliers=0.01, missing=0.01, redundancy=depth.size / 1024)
+    return wm.DepthNoise(depth, 3 * noise, outliers=0.01, missing=0.01, redundancy=depth.size / 2048)
 
 
 def _moved(poses: jax.Array, shift: jax.Array, yaw: jax.Array) -> jax.Array:

@@ -8,7 +8,6 @@ A retry is another independent search. Once searches find no new mode, the islan
 While each search finds a new one, the islands are left to disagree.
 """
 
-import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -16,8 +15,6 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-import scipy.linalg  # noqa: F401  (loads the BLAS that jax calls, so that its threads can be limited)
-from threadpoolctl import ThreadpoolController
 
 from ..._runtime.arguments import is_key
 from .._conditioning import Data
@@ -38,8 +35,6 @@ JUMPS = 16  # that are proposed for each block
 
 Island = list[State]
 """A population, at each time that draws were taken from it. The last is the present."""
-
-_thread_pools = functools.cache(ThreadpoolController)
 
 
 class Plan(NamedTuple):
@@ -115,9 +110,7 @@ class Assimilation:
 
     def carry_out(self, states: Sequence[State], orders: Orders) -> list[State]:
         starts = [state._replace(orders=_arrays(orders)) for state in states]
-        # Each island has a core. BLAS's threads would only spin beside them, on matrices this small.
-        with _thread_pools().limit(limits=1, user_api="blas"):
-            ends = self.runner.run(self._keys(len(states)), starts, self.data, self._show)
+        ends = self.runner.run(self._keys(len(states)), starts, self.data, self._show)
         self._count(starts, ends)
         return ends
 
@@ -197,12 +190,8 @@ class Assimilation:
         pooled = np.vstack([[*old, *self.searches][i].particles.point for i in kept])
         archive = self.rng.choice(pooled, ARCHIVE, replace=len(pooled) < ARCHIVE)
         distances = Verdict.of([[surveys[i]] for i in kept], self.time, self.plan.length).distances[:-1]
-        blocks, states = self.runner.sampler.space.blocks_around(np.flatnonzero(distances >= 1)), old
-        with _thread_pools().limit(limits=1, user_api="blas"):
-            for block in blocks * JUMPS:
-                states = [
-                    self.runner.dart(self._keys(1)[0], each, archive, block, self.data) for each in states
-                ]
+        blocks = self.runner.sampler.space.blocks_around(np.flatnonzero(distances >= 1))
+        states = self.runner.dart(self._keys(len(old)), old, archive, blocks * JUMPS, self.data)
         self._count(old, states)
         states = [
             _unmixed(state)._replace(log_evidence=np.asarray(state.log_evidence) * np.nan) for state in states

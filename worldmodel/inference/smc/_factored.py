@@ -1,10 +1,10 @@
 """How a filter with a lag keeps the spread of a body that is hidden.
 
-Resampling for the bodies in view soon leaves all particles with one ancestor, and so with one guess of a hidden body,
-which a lag cannot move. So the belief before a step is taken to be a product over bodies of the particles' marginals, as
-in Ng, Peshkin and Pfeffer (2002), "Factored particles for scalable monitoring". After the step, each body of each
-particle is offered the state and noise that it had in another particle before the step. That is an independence proposal
-from this belief, so it is accepted by the ratio of the step's likelihoods.
+Resampling for the bodies in view soon leaves all particles with one ancestor, and so with one guess of a hidden
+body, which a lag cannot move. So the belief before a step is taken to be the product of the bodies' marginals, as in
+Ng, Peshkin and Pfeffer (2002), "Factored particles for scalable monitoring". After the step, each body of each
+particle is offered the state and noise that it had in another particle before the step. That is an independence
+proposal from this belief, so it is accepted by the ratio of the step's likelihoods.
 """
 
 from typing import NamedTuple

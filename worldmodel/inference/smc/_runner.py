@@ -3,12 +3,14 @@
 import threading
 import time
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import jax
 import numpy as np
+import scipy.linalg  # noqa: F401  (loads the BLAS that jax calls, so that its threads can be limited)
 from jaxtyping import Array
+from threadpoolctl import ThreadpoolController
 
 from ..._runtime.host_errors import original_errors
 from ..._runtime.programs import Key, compiled, signature
@@ -19,6 +21,8 @@ from ._sampler import Sampler
 from ._state import Orders, State
 
 SLICE_SECONDS = 0.1  # a compiled call cannot be interrupted, so each is about this long
+
+_thread_pools = cache(ThreadpoolController)
 
 
 class Runner:
@@ -61,21 +65,34 @@ class Runner:
                 self._sweeps = int(sweeps * min(SLICE_SECONDS / (time.perf_counter() - start), 4)) or 1
 
         try:
-            run_all([partial(work, index) for index in range(len(states))], lambda: waiting(states))
+            _on_every_core([partial(work, index) for index in range(len(states))], lambda: waiting(states))
         finally:
             stop.set()
         return states
 
     def dart(
-        self, key: np.ndarray, state: State, archive: np.ndarray, block: np.ndarray, data: Data
-    ) -> State:
-        def dart(data: Data, key: Array, *args: Any) -> State:
-            return self.sampler.dart(jax.random.wrap_key_data(key), *args, data)
+        self,
+        keys: np.ndarray,
+        starts: Sequence[State],
+        archive: np.ndarray,
+        blocks: Sequence[np.ndarray],
+        data: Data,
+    ) -> list[State]:
+        """Give each state one sweep of jumps for each block."""
 
-        with original_errors():
-            args = data, key, state, archive, block
-            moved: State = jax.block_until_ready(self._program(dart, *args)(*args))
-        return moved
+        def dart(data: Data, key: Array, state: State, archive: Array, block: Array) -> State:
+            key = jax.random.fold_in(jax.random.wrap_key_data(key), state.counts.replays)
+            return self.sampler.dart(key, state, archive, block, data)
+
+        states = list(starts)
+        program = self._program(dart, data, keys[0], states[0], archive, blocks[0])
+
+        def work(index: int, block: np.ndarray) -> None:
+            states[index] = jax.block_until_ready(program(data, keys[index], states[index], archive, block))
+
+        for block in blocks:
+            _on_every_core([partial(work, index, block) for index in range(len(states))], lambda: None)
+        return states
 
     def survey(self, state: State, leader: State, data: Data) -> Survey:
         def look(data: Data, state: State, leader: State) -> Survey:
@@ -90,3 +107,9 @@ class Runner:
         return self.sampler.target.structure.cached(
             *name, build=lambda: compiled(jax.jit(function), (data, *args))
         )
+
+
+def _on_every_core(jobs: Sequence[Callable[[], None]], waiting: Callable[[], None]) -> None:
+    """On matrices this small, BLAS's own threads would only spin, and take half the time."""
+    with _thread_pools().limit(limits=1, user_api="blas"):
+        run_all(jobs, waiting)
