@@ -8,6 +8,7 @@ A retry is another independent search. Once searches find no new mode, the islan
 While each search finds a new one, the islands are left to disagree.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -15,6 +16,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array
 
 from ..._runtime.arguments import is_key
 from .._conditioning import Data
@@ -151,7 +153,7 @@ class Assimilation:
             best = max(self._surveys(self.searches), key=lambda each: each.score).bodies
             ambiguous = (best.pixels >= LEAST_SHOWN) & ((best.pixels < FEW_PIXELS) | (best.p_value < UNUSUAL))
             # The less likely the best fit is, the longer a better one is looked for.
-            if not ambiguous.any() or fruitless >= max(2, -np.log(best.p_value.min() + 1e-9) - 2):
+            if not ambiguous.any() or fruitless >= max(2, -math.log(best.p_value.min() + 1e-9) - 2):
                 return
             # A body that it touches or holds up may have to change with it.
             chosen = best.neighbors[ambiguous].any(axis=0) if fruitless % 2 else ambiguous
@@ -160,7 +162,7 @@ class Assimilation:
             self.searches += self.carry_out(starts, Orders(self.time, False, moves))
             fruitless = 0 if self._adds_mode(self.searches[len(earlier) :], earlier) else fruitless + 1
 
-    def _redrawn(self, state: State, chosen: np.ndarray) -> State:
+    def _redrawn(self, state: State, chosen: Array | np.ndarray) -> State:
         """Some poses from the prior, to be tempered again while the others are held: a block Gibbs update by SMC."""
         space, prior = self.runner.sampler.space, self._prior(Orders(0, False, 0))
         drawn, held = (space.poses[: len(chosen)][which] for which in (chosen, ~chosen))

@@ -71,7 +71,7 @@ def dart(
         return each, jax.vmap(log_density)(mixture, each)
 
     centers = jax.random.choice(center_key, archive, (COMPONENTS,), replace=False)
-    mixture = jax.vmap(fit)(centers, np.arange(COMPONENTS) % (MOST_GROWTH + 1))
+    mixture = jax.vmap(fit)(centers, jnp.arange(COMPONENTS) % (MOST_GROWTH + 1))
     charted, before = seen_by_all(points)
     source = jax.random.categorical(from_key, before, axis=0)
     goal = jax.tree.map(lambda each: each[jax.random.randint(to_key, (count,), 0, COMPONENTS)], mixture)
