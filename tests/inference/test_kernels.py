@@ -12,9 +12,9 @@ import worldmodel as wm
 from worldmodel._geometry.symmetry import Symmetry
 from worldmodel.inference import smc
 from worldmodel.inference._sites import Layout, Site
+from worldmodel.inference.smc._cues import GROUP, POINTS, Cues
 from worldmodel.inference.smc._darting import dart
 from worldmodel.inference.smc._schedule import Schedule
-from worldmodel.inference.smc._sightings import GROUP, POINTS, Sightings
 from worldmodel.inference.smc._space import Chart, Space
 from worldmodel_renderers.shapes import Box, Capsule, Sphere
 
@@ -52,7 +52,7 @@ def log_density(point):
     return log_jacobian + sum(terms)
 
 
-def sightings():
+def cues():
     rng, symmetries = (
         np.random.default_rng(0),
         list(map(Symmetry.of, (Box((1, 2, 3)), Capsule(1, 1), Sphere(1)))),
@@ -63,9 +63,7 @@ def sightings():
     turns = np.array([np.resize(each.turns, (GROUP, 4)) for each in symmetries])
     points, nudges = 0.1 + 0.05 * rng.normal(size=(POINTS, 3)), 0.1 + 0.1 * rng.normal(size=(POINTS, 6))
     spins, radius = np.array([each.spins for each in symmetries]), np.array([0.05, 0.1, 0.2])
-    seen = Sightings(
-        np.arange(3), turns, spins, axes, radius, 0.1 * np.eye(3), points, rays, nudges, np.True_
-    )
+    seen = Cues(np.arange(3), turns, spins, axes, radius, 0.1 * np.eye(3), points, rays, nudges, np.True_)
     return jax.tree.map(jnp.asarray, seen)
 
 
@@ -94,7 +92,7 @@ def draws():
     "kernel", [*smc.KERNELS, smc.Metropolis(upwards)], ids=lambda each: type(each).__name__
 )
 def test_a_move_keeps_its_target(kernel, draws):
-    (start, exact), schedule, seen = draws, Schedule(SPACE, [kernel]), sightings()
+    (start, exact), schedule, seen = draws, Schedule(SPACE, [kernel]), cues()
     chart, prior, active = Chart(CENTERS[:, 3:], seen.turns, seen.spins), SPACE.moments(start), ~SPACE.seeds
 
     def sweep(carry, key):
@@ -114,7 +112,7 @@ def test_a_move_keeps_its_target(kernel, draws):
 
 @pytest.mark.optimized
 def test_darting_keeps_its_target_whatever_the_archive(draws):
-    (start, exact), seen = draws, sightings()
+    (start, exact), seen = draws, cues()
     chart, spread = Chart(CENTERS[:, 3:], seen.turns, seen.spins), SPACE.moments(start)[1]
     archive = SPACE.displaced(
         exact[:256], 0.15 * jnp.array(SPACE.real | SPACE.turns)[None].repeat(256, axis=0)

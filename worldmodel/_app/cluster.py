@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from .._runtime import checks
-from .._runtime.user_code import is_users
+from .user_code import is_users
 
 TaskRunner = Callable[[Callable[[Any], Any], Iterable[Any]], Iterator[tuple[Any, Any]]]
 

@@ -119,7 +119,7 @@ class DepthNoise(Distribution):
         return pixels.sum(axis=(-2, -1)) / self.redundancy
 
     @staticmethod
-    def _doubt(observed: np.ndarray) -> str | None:
+    def _unit_warning(observed: np.ndarray) -> str | None:
         """In the wrong unit, nearly every pixel would pass for an outlier, and a wrong answer would look right."""
         if not observed.any() or 0 < (middle := np.median(observed[observed != 0])) < SUSPECT_DEPTH:
             return None

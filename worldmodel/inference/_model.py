@@ -276,8 +276,8 @@ class _Survey(Source):
             self.traits[name] = Traits(
                 type(base).__name__, isinstance(base, Delta), is_masked, factors.inseparable()
             )
-            if hasattr(base, "_doubt"):
-                self.value_checks[name] = base._doubt
+            if hasattr(base, "_unit_warning"):
+                self.value_checks[name] = base._unit_warning
         self._rows[name], msg["notes"] = (site, bool(path)), jnp.zeros(())
         with suppress(NotImplementedError):  # a simulator need not have a density
             msg["notes"] = Factors.of(msg, msg["value"]).log_prob(msg["value"]).sum().astype(float)

@@ -12,7 +12,7 @@ from typing import Any
 
 from cyclopts import App, CycloptsError, Parameter
 
-from ..._runtime.user_code import is_users
+from ..user_code import is_users
 from .datasets import export, show, simulate
 from .doctor import doctor
 from .renderers import check_renderer, renderers

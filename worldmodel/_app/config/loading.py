@@ -18,9 +18,9 @@ from pydantic import ConfigDict, create_model
 from ..._geometry.camera import Camera
 from ..._render import renderer
 from ..._runtime import checks
-from ..._runtime.user_code import is_users
 from ..._runtime.yaml_text import KeyPath
 from ..._world import World
+from ..user_code import is_users
 from .schema import Config, Section, Stage
 from .sources import Source
 

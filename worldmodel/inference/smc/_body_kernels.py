@@ -13,8 +13,8 @@ from jaxtyping import Array
 
 from ... import pose
 from ..._geometry.symmetry import CUBE_ROTATIONS
+from ._cues import BEHIND, GROUP, POINTS
 from ._kernels import Group, Proposed
-from ._sightings import BEHIND, GROUP, POINTS
 from ._space import Block, Space, unit
 
 SCATTER = 0.4  # radii, about where a body's origin should be
@@ -59,18 +59,18 @@ class Exchange:
 
     def _propose(self, space: Space, group: Group) -> Proposed:
         pair = _pairs(group, space.current)
-        at, axes = jnp.asarray(space.poses)[pair], group.sightings.long_axis[pair]
-        old, luck = group.points[_each(at), at], group.uniform[_each(at), at]
-        flip = _spin(np.eye(3)[0], 0.5 * (luck[..., 0] < 0.5))
+        at, axes = jnp.asarray(space.poses)[pair], group.cues.long_axis[pair]
+        old, uniform = group.points[_each(at), at], group.uniform[_each(at), at]
+        flip = _spin(np.eye(3)[0], 0.5 * (uniform[..., 0] < 0.5))
         turns = (
             old[::-1, :, 3:],
             axes[::-1],
-            _spin(np.eye(3)[2], luck[..., 1]),
+            _spin(np.eye(3)[2], uniform[..., 1]),
             flip,
             pose.quaternion_inverse(axes),
         )
         # It is their visible surfaces that should change places.
-        radii, ray = group.sightings.radius[pair], group.sightings.rays.mean(axis=0)[None, None]
+        radii, ray = group.cues.radius[pair], group.cues.rays.mean(axis=0)[None, None]
         positions = old[::-1, :, :3] + BEHIND * (radii - radii[::-1])[..., None] * ray
         new = pose.make(positions, unit(reduce(pose.quaternion_multiply, turns)))
         return group.symmetric(
@@ -109,13 +109,15 @@ class Symmetries:
         return [_block(space, space.poses[: space.current, 3:])] if space.current else []
 
     def _propose(self, space: Space, group: Group) -> Proposed:
-        at, seen = space.poses[: space.current, 3:], group.sightings
-        luck, spins = group.uniform[:, at], seen.spins[None, :, None]
-        turn = seen.turns[np.arange(len(at))[None], (luck[..., 0] * GROUP).astype(int) % GROUP]
-        turn = jnp.where(spins == 1, pose.quaternion_multiply(turn, _spin(np.eye(3)[2], luck[..., 1])), turn)
+        at, seen = space.poses[: space.current, 3:], group.cues
+        uniform, spins = group.uniform[:, at], seen.spins[None, :, None]
+        turn = seen.turns[np.arange(len(at))[None], (uniform[..., 0] * GROUP).astype(int) % GROUP]
+        turn = jnp.where(
+            spins == 1, pose.quaternion_multiply(turn, _spin(np.eye(3)[2], uniform[..., 1])), turn
+        )
         turn = jnp.where(spins == 3, unit(group.normal[:, at]), turn)
         # Some turn only a few bodies, in case the prior or a texture tells one's symmetric poses apart.
-        turns = group.active[at][None] & (luck[..., 2:3] < 0.3 + 1.4 * group.choices[0][:, None, None])
+        turns = group.active[at][None] & (uniform[..., 2:3] < 0.3 + 1.4 * group.choices[0][:, None, None])
         old = group.points[:, at]
         return group.symmetric(
             group.points.at[:, at].set(jnp.where(turns, unit(pose.quaternion_multiply(old, turn)), old))
@@ -138,7 +140,7 @@ class Redraw:
         return [_block(space, at) for at in space.poses[: space.current]]
 
     def _propose(self, space: Space, group: Group) -> Proposed:
-        at, seen = jnp.asarray(space.poses)[group.variant], group.sightings
+        at, seen = jnp.asarray(space.poses)[group.variant], group.cues
         radius, free = seen.radius[group.variant], group.active[at[:3]][None]
         travelled = (np.arange(POINTS) % 2)[:, None] * seen.travel[group.variant][None]
         centers = seen.points + BEHIND * radius * seen.rays - travelled
@@ -178,7 +180,7 @@ class Nudge:
 
     def _propose(self, space: Space, group: Group) -> Proposed:
         size = jnp.where(group.choices[1] < 0.5, -1, 1) * (0.7 + 0.6 * group.choices[2])
-        steps = size[:, None] * group.sightings.nudges[group.pick(0, POINTS)] * group.mask[:, space.vectors]
+        steps = size[:, None] * group.cues.nudges[group.pick(0, POINTS)] * group.mask[:, space.vectors]
         return group.symmetric(group.points.at[:, space.vectors].add(steps))
 
 

@@ -9,9 +9,9 @@ from jaxtyping import Array
 from scipy.spatial.distance import cdist
 
 from .._conditioning import Data
+from ._cues import BodyFits, body_fits
 from ._residuals import FALSE_ALARMS, Misfit, Surprise, surprises, worst_misfit
 from ._sampler import Sampler
-from ._sightings import BodyFits, body_fits
 from ._state import State
 from ._target import BASE, ROBUST
 
@@ -23,7 +23,7 @@ APART = 4.0  # of a population's own deviations, along some coordinate
 SAMPLED = 128  # particles
 
 
-class Survey(NamedTuple):
+class Statistics(NamedTuple):
     """What the checks need of one population.
 
     Attributes:
@@ -40,7 +40,7 @@ class Survey(NamedTuple):
     bodies: BodyFits
 
 
-def survey(sampler: Sampler, state: State, leader: State, data: Data) -> Survey:
+def statistics(sampler: Sampler, state: State, leader: State, data: Data) -> Statistics:
     """Its coordinates are in the leader's chart."""
     space, chart, densities = sampler.space, sampler.chart(leader), state.log_density()
     coordinates = (
@@ -50,17 +50,17 @@ def survey(sampler: Sampler, state: State, leader: State, data: Data) -> Survey:
     score = state.particles.terms[..., [BASE, ROBUST]].sum(axis=(1, 2)).mean()
     best = jax.tree.map(lambda leaf: leaf[densities.argmax()], state.particles)
     scorers, current = sampler.target.scorers(best, state.time, data, state.key), space.age <= 0
-    return Survey(
+    return Statistics(
         coordinates[:, current],
         densities,
         watched[current],
         jnp.where(state.impossible, -jnp.inf, score),
         list(map(surprises, scorers)),
-        body_fits(scorers, state.sightings),
+        body_fits(scorers, state.cues),
     )
 
 
-def is_new_mode(found: Survey, known: list[Survey]) -> bool:
+def is_new_mode(found: Statistics, known: list[Statistics]) -> bool:
     """Whether a population fits about as well as the best of some others, and has many particles far from them all."""
     if not found.score > max(each.score for each in known) - CLEAR_GAP:
         return False
@@ -71,14 +71,14 @@ def is_new_mode(found: Survey, known: list[Survey]) -> bool:
     return bool(np.mean(gaps > APART) > 0.25)
 
 
-class Verdict(NamedTuple):
+class Diagnosis(NamedTuple):
     """How the islands did at one step.
 
     Attributes:
         distances: For each coordinate and then the log density, the largest Kolmogorov–Smirnov distance between an
             island and the rest, over what chance allows.
         misfits: The worst of each island, if the noise cannot explain it.
-        scores, bodies: Those of each island's `Survey`.
+        scores, bodies: Those of each island's `Statistics`.
         is_doubtful: Whether even the best fit is worth another look, though it may be no misfit.
     """
 
@@ -89,9 +89,9 @@ class Verdict(NamedTuple):
     is_doubtful: bool
 
     @classmethod
-    def of(cls, islands: list[list[Survey]], time: int, length: int) -> Self:
-        """Each island has one survey for each time that its particles were drawn from."""
-        latest = [surveys[-1] for surveys in islands]
+    def of(cls, islands: list[list[Statistics]], time: int, length: int) -> Self:
+        """Each island has one statistics for each time that its particles were drawn from."""
+        latest = [stats[-1] for stats in islands]
         misfits = [_misfit(each, time, length) for each in latest]
         tables = [
             [np.column_stack([each.coordinates, each.log_densities]) for each in some] for some in islands
@@ -132,14 +132,14 @@ class Verdict(NamedTuple):
         return self.unfit or (list(range(len(self.scores))) if disagree else [])
 
 
-def _misfit(found: Survey, time: int, length: int) -> Misfit | None:
+def _misfit(found: Statistics, time: int, length: int) -> Misfit | None:
     parts = list(zip((None, time - 1) if time else (None,), found.surprises, strict=False))
     tests = max(length, 1) * sum(len(sites) for _, sites in parts)
     misfits = [worst_misfit(name, step, each, tests) for step, sites in parts for name, each in sites.items()]
     return max((each for each in misfits if each.excess > 0), key=lambda each: each.excess, default=None)
 
 
-def _is_doubtful(found: Survey) -> bool:
+def _is_doubtful(found: Statistics) -> bool:
     """A forgiving likelihood hides a lost body from the strict test, so this takes back half of its `redundancy`."""
     sites = (each._replace(weight=np.sqrt(each.weight)) for each in found.surprises[-1].values())
     return any(worst_misfit("", None, each, 1).excess > np.log(FALSE_ALARMS / SECOND_LOOKS) for each in sites)

@@ -12,7 +12,7 @@ from .._problem import Problem
 from .._sites import Layout
 from ._method import SMC
 from ._sampler import Sampler
-from ._state import Orders, State
+from ._state import State, Task
 
 
 class Info(NamedTuple):
@@ -36,8 +36,8 @@ class Info(NamedTuple):
 
 def init(key: Array, problem: Problem, method: SMC | None = None) -> State:
     """One population, drawn from the prior or the method's proposal. It is a pytree."""
-    orders = Orders(problem.steps, True, (method or SMC()).moves)
-    return _whole(problem, method).init(key, problem._data, orders)
+    task = Task(problem.steps, True, (method or SMC()).moves)
+    return _whole(problem, method).init(key, problem._data, task)
 
 
 def step(key: Array, state: State, problem: Problem, method: SMC | None = None) -> tuple[State, Info]:

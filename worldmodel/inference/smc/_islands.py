@@ -8,10 +8,10 @@ import numpy as np
 from .._conditioning import Data
 from .._progress import Report
 from ._assimilation import Assimilation, Island, Plan
-from ._checks import CLEAR_GAP, Verdict
+from ._checks import CLEAR_GAP, Diagnosis
 from ._residuals import Misfit
 from ._runner import Runner
-from ._state import Orders, State
+from ._state import State, Task
 from ._target import EXACT
 
 LAGGED_REST = 4  # steps without retries, after they have failed
@@ -31,7 +31,7 @@ class Islands:
     seed: int
     time: int = 0
     islands: list[Island] = field(default_factory=list)
-    verdict: Verdict = field(init=False)
+    diagnosis: Diagnosis = field(init=False)
     misfits: list[tuple[Misfit, float]] = field(default_factory=list)
     retry_from: int = 0
     retries: int = 0
@@ -52,22 +52,26 @@ class Islands:
         work.first_try()
         if time >= self.retry_from:
             work.retry_with_lag() if self.lagged else work.retry()
-        verdict, best = work.verdict, int(work.verdict.scores.argmax())
-        if verdict.scores[best] == -np.inf:
+        diagnosis, best = work.diagnosis, int(work.diagnosis.scores.argmax())
+        if diagnosis.scores[best] == -np.inf:
             reached = int(work.islands[0][-1].time)
             raise ValueError(
                 f"what is observed {f'by step {reached - 1} ' if reached else ''}is impossible, or gives "
                 "NaN, for every particle. Check that the values lie in their supports, and that every scale is "
                 "positive. In images, allow for some outliers, as in DepthNoise(..., outliers=0.01)."
             )
-        lost = verdict.scores < verdict.scores[best] - CLEAR_GAP if self.lagged else verdict.scores == -np.inf
+        lost = (
+            diagnosis.scores < diagnosis.scores[best] - CLEAR_GAP
+            if self.lagged
+            else diagnosis.scores == -np.inf
+        )
         self.islands = [work.islands[best if gone else index] for index, gone in enumerate(lost)]
-        self.verdict, self.time = verdict, time
+        self.diagnosis, self.time = diagnosis, time
         self.retries += work.retries
         self.simulated_steps += work.simulated_steps
-        if misfit := verdict.misfits[best]:
+        if misfit := diagnosis.misfits[best]:
             self.misfits = [*self.misfits, (misfit, self.fit(misfit.step))]
-        if not (verdict.is_poor if self.lagged else verdict.failed(final=False)):
+        if not (diagnosis.is_poor if self.lagged else diagnosis.failed(final=False)):
             self.retry_from = time
         elif time >= self.retry_from:
             self.retry_from = time + LAGGED_REST if self.lagged else self.plan.length + 1
@@ -75,7 +79,7 @@ class Islands:
     def predicted(self, data: Data) -> list[State]:
         """Every island's states, with `particles.latest` as the episode's state after the last step."""
         work = self._assimilation(data, self.time + 1)
-        states = work.carry_out(self.states, Orders(self.time + 1, False, 0, predict=True))
+        states = work.run(self.states, Task(self.time + 1, False, 0, predict=True))
         self.simulated_steps += work.simulated_steps
         return states
 

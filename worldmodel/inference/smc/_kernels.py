@@ -16,8 +16,8 @@ import numpy as np
 from jax.scipy.linalg import cho_solve, solve_triangular
 from jaxtyping import Array, Bool, Float
 
+from ._cues import Cues
 from ._fit import Fit, fitted_coordinates
-from ._sightings import Sightings
 from ._space import Block, Chart, Points, Space
 from ._target import run_proposal
 
@@ -43,7 +43,7 @@ class Group(NamedTuple):
     others: Points
     fit: Fit
     chart: Chart
-    sightings: Sightings
+    cues: Cues
     variant: Array
     scale: Array
     mask: Bool[Array, "particles size"]
@@ -98,8 +98,8 @@ class RandomWalk:
         size = jnp.where(
             far < 0.25, group.scale**size * longest ** (1 - size), group.scale * 10 ** (size - 0.5)
         )
-        luck = jnp.where(group.mask, group.uniform, 2)
-        moves = group.mask & (luck <= jnp.maximum(luck.min(axis=1, keepdims=True), 2 * share**2))
+        uniform = jnp.where(group.mask, group.uniform, 2)
+        moves = group.mask & (uniform <= jnp.maximum(uniform.min(axis=1, keepdims=True), 2 * share**2))
         spread = jnp.where(space.turns[None], 6**twist, 1) * group.spread[None]
         return group.symmetric(
             space.displaced(group.points, jnp.where(moves, size * spread * group.normal, 0))
@@ -184,9 +184,9 @@ class DiscreteWalk:
         return [*space.blocks(space.discrete), *space.blocks(space.seeds)]
 
     def _propose(self, space: Space, group: Group) -> Proposed:
-        values, luck = group.points, jnp.where(group.mask, group.uniform, 2)
+        values, uniform = group.points, jnp.where(group.mask, group.uniform, 2)
         usual = group.choices[0][:, None] / group.mask.sum(axis=1, keepdims=True).clip(1)
-        changes = group.mask & (luck <= jnp.maximum(luck.min(axis=1, keepdims=True), usual))
+        changes = group.mask & (uniform <= jnp.maximum(uniform.min(axis=1, keepdims=True), usual))
         known = np.isfinite(space.high - space.low)[None]
         low, count = np.where(known, space.low, 0), np.where(known, space.high - space.low + 1, 1)
         share = jax.scipy.special.ndtr(group.normal)

@@ -51,7 +51,7 @@ MAX_PARTICLES = 10_000_000
 MAX_RETRIES = 20
 SMALLEST_ISLAND = 32  # which is also how many samples the default physics steps at once
 # The autocorrelations at which moves stop, after a stage and at the end. Images are costly, so they get fewer moves.
-THRIFTY, THOROUGH = (0.4, 0.2), (0.1, 0.03)
+IMAGE_CORRELATIONS, CORRELATIONS = (0.4, 0.2), (0.1, 0.03)
 CHUNK_NUMBERS = 2**18  # observed numbers in one step of one chunk
 
 
@@ -184,7 +184,11 @@ class SMC:
             (self.proposal, self.step_proposal),
         )
         settings = Settings(
-            count, chunk, ahead, seeded, THRIFTY if _numbers(problem) >= IMAGE_SIZE else THOROUGH
+            count,
+            chunk,
+            ahead,
+            seeded,
+            IMAGE_CORRELATIONS if _numbers(problem) >= IMAGE_SIZE else CORRELATIONS,
         )
         shown = max(problem.steps, 1) * (self.proposal is not None)
         sizes = window, window < length, shown
@@ -273,7 +277,8 @@ class Filter:
         """Given the frames so far."""
         if self._running is None:
             raise ValueError("the filter has had no frame yet: call update first")
-        self._follow_episode()
+        if not self._running[1].islands.lagged:  # with a lag, the frames so far are not run again
+            self._follow_episode()
         problem, run = self._running
         islands = copy.copy(run.islands)
         if not islands.lagged:

@@ -35,7 +35,7 @@ def posterior_of(islands: Islands, problem: Problem, count: int, frozen: list[Ro
     diagnostics = _diagnostics(islands, points)
     symmetries = _symmetries(islands, states[0])
     posterior = Posterior._of(problem, draws, log_evidence, diagnostics, _state=last, _symmetries=symmetries)
-    if islands.verdict.is_split and not islands.lagged:
+    if islands.diagnosis.is_split and not islands.lagged:
         raise InferenceError(" ".join(diagnostics["warnings"]), posterior)
     return posterior
 
@@ -61,7 +61,7 @@ def _pooled(parts: list[Any], count: int) -> Any:
 
 def _symmetries(islands: Islands, state: State) -> dict[str, list[Symmetry]]:
     """Of the body that each pose places."""
-    space, seen = islands.runner.sampler.space, jax.device_get(state.sightings)
+    space, seen = islands.runner.sampler.space, jax.device_get(state.cues)
     found = (
         Symmetry(tuple(map(tuple, np.unique(turns, axis=0).tolist())), int(spins))
         for turns, spins in zip(seen.turns, seen.spins, strict=True)
@@ -97,7 +97,7 @@ def _diagnostics(islands: Islands, points: np.ndarray) -> dict[str, Any]:
         "acceptance": sum(moved) / len(moved) if moved else None,
         "stages": max(int(each.stages) for each in counts),
         "moves": max(int(each.sweeps) for each in counts),
-        "disagreement": islands.verdict.disagreement,
+        "disagreement": islands.diagnosis.disagreement,
         "retries": islands.retries,
         "simulated_steps": islands.simulated_steps,
         "warnings": warnings,
@@ -105,12 +105,12 @@ def _diagnostics(islands: Islands, points: np.ndarray) -> dict[str, Any]:
 
 
 def _disagreement(islands: Islands) -> list[str]:
-    verdict = islands.verdict
-    if islands.lagged or (verdict.disagreement < 1 and not verdict.is_split):
+    diagnosis = islands.diagnosis
+    if islands.lagged or (diagnosis.disagreement < 1 and not diagnosis.is_split):
         return []
     about = "how well the data can be explained"
-    if verdict.distances[:-1].max() >= 1:
-        about = islands.runner.sampler.space.name(int(verdict.distances[:-1].argmax()))
+    if diagnosis.distances[:-1].max() >= 1:
+        about = islands.runner.sampler.space.name(int(diagnosis.distances[:-1].argmax()))
     return [
         f"SMC's {islands.plan.islands} islands disagree about {about} after {islands.retries} retries, so this "
         "posterior may be wrong. Use more particles or retries, a proposal, or a likelihood that allows for more error."

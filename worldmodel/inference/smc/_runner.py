@@ -16,9 +16,9 @@ from ..._runtime.host_errors import original_errors
 from ..._runtime.programs import Key, compiled, signature
 from ..._runtime.threads import run_all
 from .._conditioning import Data
-from ._checks import Survey, survey
+from ._checks import Statistics, statistics
 from ._sampler import Sampler
-from ._state import Orders, State
+from ._state import State, Task
 
 SLICE_SECONDS = 0.1  # a compiled call cannot be interrupted, so each is about this long
 
@@ -36,18 +36,18 @@ class Runner:
         self.sampler, self.key = sampler, key
         self._sweeps = 1  # in one call
 
-    def init(self, key: np.ndarray, data: Data, orders: Orders) -> State:
-        def init(data: Data, key: Array, orders: Orders) -> State:
-            return self.sampler.init(jax.random.wrap_key_data(key), data, orders)
+    def init(self, key: np.ndarray, data: Data, task: Task) -> State:
+        def init(data: Data, key: Array, task: Task) -> State:
+            return self.sampler.init(jax.random.wrap_key_data(key), data, task)
 
         with original_errors():
-            state: State = self._program(init, data, key, orders)(data, key, orders)
+            state: State = self._program(init, data, key, task)(data, key, task)
         return state
 
     def run(
         self, keys: np.ndarray, starts: Sequence[State], data: Data, waiting: Callable[[list[State]], None]
     ) -> list[State]:
-        """Carry out each state's orders. Meanwhile `waiting` is shown how far they are."""
+        """Do each state's task. Meanwhile `waiting` is shown how far they are."""
 
         def run(data: Data, key: Array, state: State, most: Array) -> tuple[State, Array]:
             state = self.sampler.run(jax.random.wrap_key_data(key), state, data, most)
@@ -94,12 +94,14 @@ class Runner:
             _on_every_core([partial(work, index, block) for index in range(len(states))], lambda: None)
         return states
 
-    def survey(self, state: State, leader: State, data: Data) -> Survey:
-        def look(data: Data, state: State, leader: State) -> Survey:
-            return survey(self.sampler, state, leader, data)
+    def statistics(self, state: State, leader: State, data: Data) -> Statistics:
+        def statistics_of(data: Data, state: State, leader: State) -> Statistics:
+            return statistics(self.sampler, state, leader, data)
 
         with original_errors():
-            found: Survey = jax.device_get(self._program(look, data, state, leader)(data, state, leader))
+            found: Statistics = jax.device_get(
+                self._program(statistics_of, data, state, leader)(data, state, leader)
+            )
         return found
 
     def _program(self, function: Callable[..., Any], data: Data, *args: Any) -> Any:

@@ -18,14 +18,14 @@ import numpy as np
 from jaxtyping import Array
 
 from .._conditioning import Data
+from ._cues import Cues, find_cues
 from ._darting import dart
 from ._factored import Donors, count_bodies, with_donated_body
 from ._fit import GROUPS, Fit
 from ._kernels import Kernel
 from ._schedule import Schedule, Sweep
-from ._sightings import Sightings, look
 from ._space import SEEDS, Chart
-from ._state import COLD, Counts, Orders, State
+from ._state import COLD, Counts, State, Task
 from ._summary import SWEEPS, Normal, Samples
 from ._target import BASE, EXACT, Particle, Target, Window
 from ._tempering import temper
@@ -63,7 +63,7 @@ class Sampler:
         self.count, self._chunk, self.ahead, self._seeded, self._correlations = settings
         self._alternates = target.lagged and target.space.window > 1 and target.space.step.size > 0
 
-    def init(self, key: Array, data: Data, orders: Orders) -> State:
+    def init(self, key: Array, data: Data, task: Task) -> State:
         space, (key, seed_key) = self.space, jax.random.split(key)
         seeds = jax.random.randint(seed_key, (self.count,), 0, SEEDS).astype(float)
         particles = self._map(lambda seed: self.target.draw(seed, data, key), seeds)
@@ -85,15 +85,15 @@ class Sampler:
             samples=Samples.of(particles.parameters),
             donors=Donors.of(particles) if count_bodies(space, particles) else None,
             tuning=self._schedule.start(),
-            sightings=Sightings.none(space),
+            cues=Cues.none(space),
             reference=jnp.zeros((len(space.poses), 4)).at[:, 0].set(1),
-            orders=Orders(*(jnp.asarray(each, jnp.result_type(each)) for each in orders)),
+            task=Task(*(jnp.asarray(each, jnp.result_type(each)) for each in task)),
             counts=Counts(never, never, never, never.astype(jnp.uint32), zero + self.count, zero + jnp.nan),
             key=key,
         )
 
     def run(self, key: Array, state: State, data: Data, most: Any) -> State:
-        """Step until the orders are met, at most so many times. Splitting a run into several changes nothing."""
+        """Step until the task is done, at most so many times. Splitting a run into several changes nothing."""
         last = state.counts.replays + most
         return jax.lax.while_loop(
             lambda state: (state.counts.replays < last) & ~self.done(state),
@@ -116,7 +116,7 @@ class Sampler:
             points, donated = with_donated_body(propose_key, self.space, state.particles, state.donors)
             phases[DONATE] = lambda key, state: (state, Sweep.to(points)), self._donate
             phase = jnp.where(self._mixed(state) & self._awaits_donors(state), DONATE, phase)
-        phase = jnp.where(self._settled(state) | state.orders.predict, EXTEND, phase)
+        phase = jnp.where(self._settled(state) | state.task.predict, EXTEND, phase)
         if state.donors is not None:
             anchor = jax.tree.map(partial(jnp.where, phase == DONATE), donated, anchor)
         index, (proposers, acceptors) = (
@@ -128,16 +128,14 @@ class Sampler:
         state = jax.lax.switch(index, acceptors, accept_key, state, sweep, found)
 
         def may_temper(state: State) -> Array:
-            return (
-                self._mixed(state) & (state.temperature < COLD) & ~(state.impossible | state.orders.predict)
-            )
+            return self._mixed(state) & (state.temperature < COLD) & ~(state.impossible | state.task.predict)
 
         stages = state.counts.stages
         state = jax.lax.while_loop(
             may_temper, lambda s: temper(jax.random.fold_in(temper_key, s.stage), s), state
         )
         return jax.lax.cond(
-            state.counts.stages > stages, partial(self._look, temper_key, data), lambda s: s, state
+            state.counts.stages > stages, partial(self._update_cues, temper_key, data), lambda s: s, state
         )
 
     def dart(self, key: Array, state: State, archive: Array, block: Array, data: Data) -> State:
@@ -154,13 +152,11 @@ class Sampler:
         return state._replace(particles=particles, tuning=tuning, reference=chart.centered(self.space, best))
 
     def done(self, state: State) -> Array:
-        is_settled = state.orders.predict | self._settled(state)
-        return state.impossible | (is_settled & (state.time >= state.orders.until))
+        is_settled = state.task.predict | self._settled(state)
+        return state.impossible | (is_settled & (state.time >= state.task.until))
 
     def chart(self, state: State) -> Chart:
-        return Chart(
-            state.reference, state.sightings.turns[self.space.owner], state.sightings.spins[self.space.owner]
-        )
+        return Chart(state.reference, state.cues.turns[self.space.owner], state.cues.spins[self.space.owner])
 
     def active(self, state: State) -> Array:
         """The coordinates that may move."""
@@ -183,13 +179,13 @@ class Sampler:
 
     def _mixed(self, state: State) -> Array:
         """Whether this stage has had enough moves."""
-        space, orders, active = self.space, state.orders, self.active(state)
+        space, task, active = self.space, state.task, self.active(state)
         last = _is_last(state)
-        most = orders.moves * orders.effort * jnp.where(last, FINAL_MOVES, 1)
+        most = task.moves * task.effort * jnp.where(last, FINAL_MOVES, 1)
         most *= jnp.where(self.target.lagged & (state.time <= space.window), START_MOVES, 1)
         watched = active & (space.age <= 0) & (self.chart(state).free(space) | space.discrete | space.seeds)
         mean_square = (state.tuning.correlation**2 * watched[None]).sum() / (GROUPS * watched.sum().clip(1))
-        enough = jnp.where(last, self._correlations[1], self._correlations[0]) ** orders.effort
+        enough = jnp.where(last, self._correlations[1], self._correlations[0]) ** task.effort
         is_over = (state.sweep >= most) | (mean_square <= enough**2)
         return (state.time < 0) | is_over | ~self._schedule.can_move(active)
 
@@ -213,12 +209,12 @@ class Sampler:
             found = jax.tree.map(if_short, old.with_newest_step(found), found)
         return state.counted(replays=1, rendered=self.count * jnp.maximum(rows, 1)), found
 
-    def _look(self, key: Array, data: Data, state: State) -> State:
+    def _update_cues(self, key: Array, data: Data, state: State) -> State:
         """Bring what proposals know of the scene up to date."""
         some = jax.tree.map(lambda leaf: leaf[:: self.count // GROUPS], state.particles)
         rescore = partial(self.target.scorers, time=state.time, data=data, key=state.key)
-        seen = look(self.space, rescore, state.sightings, some, state.spread * self.active(state), key)
-        state = state._replace(sightings=seen).counted(rendered=GROUPS)
+        seen = find_cues(self.space, rescore, state.cues, some, state.spread * self.active(state), key)
+        state = state._replace(cues=seen).counted(rendered=GROUPS)
         best = state.particles.point[state.log_density().argmax()]
         return state._replace(reference=self.chart(state).centered(self.space, best))
 
@@ -229,7 +225,7 @@ class Sampler:
         prior, points = (state.mean, state.spread), state.particles.point
         even_out = _is_last(state) & ((state.sweep == 1) | (state.counts.sweeps % 8 == 0))
         tuning, sweep = self._schedule.propose(
-            key, state.tuning, points, self.chart(state), state.sightings, prior, active, rows, even_out
+            key, state.tuning, points, self.chart(state), state.cues, prior, active, rows, even_out
         )
         return state._replace(tuning=tuning), sweep
 
@@ -324,7 +320,7 @@ class Sampler:
 
 def _is_last(state: State) -> Array:
     """Whether this is the stage whose particles will be the draws."""
-    return (state.temperature == COLD) & state.orders.final & (state.time >= state.orders.until)
+    return (state.temperature == COLD) & state.task.final & (state.time >= state.task.until)
 
 
 def _metropolis(key: Array, state: State, found: Particle, log_ratio: Array) -> tuple[Particle, Array]:

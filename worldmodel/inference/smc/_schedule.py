@@ -3,7 +3,7 @@
 For each variant of each kernel we keep a running mean of its squared jumps along each coordinate, as a share of that
 between independent draws. For each group we keep the autocorrelation of each coordinate: resampling raises it, and a
 move lowers it by that move's mean. Variants are mostly picked by how much of it they should remove. The means are of
-past sweeps and of whole groups, so a particle's own luck hardly affects how it is moved.
+past sweeps and of whole groups, so a particle's own outcome hardly affects how it is moved.
 """
 
 from collections.abc import Sequence
@@ -16,9 +16,9 @@ import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from ._body_kernels import Nudge, Symmetries
+from ._cues import Cues
 from ._fit import GROUPS, Fit
 from ._kernels import CHOICES, Group, Kernel
-from ._sightings import Sightings
 from ._space import Chart, Points, Space
 
 TARGET_ACCEPTANCE = 0.25
@@ -65,10 +65,10 @@ class Schedule:
         self._is_local = np.array([kernel._is_local for kernel in self._kernels], bool)[self._kernel]
 
     def start(self) -> Tuning:
-        hopes = 0.2 * self._masks / np.sqrt(self._masks.sum(axis=1, keepdims=True))
+        first_jumps = 0.2 * self._masks / np.sqrt(self._masks.sum(axis=1, keepdims=True))
         return Tuning(
             jnp.full(len(self._masks), -0.7, float),
-            jnp.asarray(hopes, float),
+            jnp.asarray(first_jumps, float),
             jnp.zeros((GROUPS, self._space.size)),
             Fit.blank(self._space),
         )
@@ -82,7 +82,7 @@ class Schedule:
         tuning: Tuning,
         points: Points,
         chart: Chart,
-        sightings: Sightings,
+        cues: Cues,
         prior: tuple[Array, Array],
         active: Array,
         rows: Array,
@@ -93,18 +93,21 @@ class Schedule:
         if not self._kernels:
             return tuning, Sweep.to(points)
         uniform = jax.random.uniform(key, (2 * space.size + CHOICES + 2, count), minval=1e-7)
-        per_coordinate, choices, (step_luck, pick_luck) = jnp.split(
+        per_coordinate, choices, (step_uniform, pick_uniform) = jnp.split(
             uniform, [2 * space.size, len(uniform) - 2]
         )
-        normal, luck = jax.scipy.special.ndtri(per_coordinate[: space.size].T), per_coordinate[space.size :].T
+        normal, uniform = (
+            jax.scipy.special.ndtri(per_coordinate[: space.size].T),
+            per_coordinate[space.size :].T,
+        )
 
         chances = self._chances(
-            tuning, active & (chart.free(space) | space.discrete | space.seeds), active, rows, sightings
+            tuning, active & (chart.free(space) | space.discrete | space.seeds), active, rows, cues
         )
         symmetries = self._of_kind(Symmetries) & self._usable(active)
         chances = jnp.where(even_out & symmetries.any(), symmetries[None], chances)
         totals = jnp.cumsum(chances, axis=1)
-        variants = (totals < pick_luck[:GROUPS, None] * totals[:, -1:]).sum(axis=1)
+        variants = (totals < pick_uniform[:GROUPS, None] * totals[:, -1:]).sum(axis=1)
 
         coordinates, size = chart.coordinates(space, points), count // GROUPS
 
@@ -114,11 +117,11 @@ class Schedule:
             others = jnp.roll(coordinates, -index * size, axis=0)[size:]
             variant = variants[index]
             fit = jax.tree.map(lambda each: each[index], tuning.fit).updated(space, others)
-            mask = self._mask(variant, own(step_luck), rows) & active[None]
+            mask = self._mask(variant, own(step_uniform), rows) & active[None]
             group = Group(
-                own(points), own(coordinates), others, fit, chart, sightings, jnp.asarray(self._variant)[variant],
+                own(points), own(coordinates), others, fit, chart, cues, jnp.asarray(self._variant)[variant],
                 jnp.exp(tuning.log_scale[variant]), mask, active, *prior,
-                own(normal), own(luck), own(choices, axis=1), jax.random.fold_in(key, index),
+                own(normal), own(uniform), own(choices, axis=1), jax.random.fold_in(key, index),
             )  # fmt: skip
             branches = [partial(kernel._propose, space) for kernel in self._kernels]
             moved, log_ratio = jax.lax.switch(jnp.asarray(self._kernel)[variant], branches, group)
@@ -151,10 +154,10 @@ class Schedule:
         )
 
     def _chances(
-        self, tuning: Tuning, watched: Array, active: Array, rows: Array, sightings: Sightings
+        self, tuning: Tuning, watched: Array, active: Array, rows: Array, cues: Cues
     ) -> Float[Array, "groups variants"]:
         usable, kernel = self._usable(active), self._kernel
-        usable &= ~self._of_kind(Nudge) | (sightings.found & sightings.nudges.any())
+        usable &= ~self._of_kind(Nudge) | (cues.found & cues.nudges.any())
         # All the older steps together matter as much as the newest.
         worth = watched * jnp.where(self._space.age > 0, 1 / jnp.maximum(rows - 1, 1), 1)
         jumps = tuning.jumps * (usable & self._is_local)[:, None]
@@ -178,12 +181,12 @@ class Schedule:
     def _of_kind(self, kind: type) -> np.ndarray:
         return np.array([isinstance(kernel, kind) for kernel in self._kernels], bool)[self._kernel]
 
-    def _mask(self, variant: Array, luck: Array, rows: Array) -> Bool[Array, "particles size"]:
+    def _mask(self, variant: Array, uniform: Array, rows: Array) -> Bool[Array, "particles size"]:
         space, mask = self._space, jnp.asarray(self._masks)[variant]
         if not self._any_step.any():
-            return jnp.broadcast_to(mask, (len(luck), space.size))
+            return jnp.broadcast_to(mask, (len(uniform), space.size))
         every_step = jnp.append(
             mask[: space.static_size], jnp.tile(space.split(mask)[1][0], space.window + 1)
         )
-        chosen = every_step[None] & (space.age[None] == (luck * rows).astype(int)[:, None])
+        chosen = every_step[None] & (space.age[None] == (uniform * rows).astype(int)[:, None])
         return jnp.where(jnp.asarray(self._any_step)[variant], chosen, mask[None])

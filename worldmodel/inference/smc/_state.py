@@ -6,16 +6,16 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
+from ._cues import Cues
 from ._factored import Donors
 from ._schedule import Tuning
-from ._sightings import Sightings
 from ._summary import Normal, Samples
 from ._target import Particle
 
 COLD = 2.0  # the temperature at which the newest step counts with its exact likelihood
 
 
-class Orders(NamedTuple):
+class Task(NamedTuple):
     """What a driver may change between steps.
 
     Attributes:
@@ -72,9 +72,9 @@ class State(NamedTuple):
     samples: Samples
     donors: Donors | None
     tuning: Tuning
-    sightings: Sightings
+    cues: Cues
     reference: Array
-    orders: Orders
+    task: Task
     counts: Counts
     key: Array
 

@@ -141,7 +141,7 @@ class Target:
         def body(index: Array, so_far: Any) -> Any:
             (rows, terms, derived), state, second = so_far
             age = window.rows - 1 - index
-            # Scoring does not need the state after the newest step, and physics is dear.
+            # Scoring does not need the state after the newest step, and physics is costly.
             found, state = jax.lax.cond(
                 age > 0, one_step, lambda *args: (one_step(*args)[0], args[2]), age, rows[age], state
             )

@@ -40,7 +40,7 @@ def temper(key: Array, state: State) -> State:
     chosen = jnp.where(possible[chosen], chosen, gains.argmax())  # rounding can pick a last one of no weight
     distinct = (1 + (jnp.diff(chosen) != 0).sum()) / count
     # A stage that copied hardly any particle does not earn a new allowance of moves.
-    spent = jnp.where(distinct > 0.95, jnp.minimum(state.sweep, state.orders.moves * state.orders.effort), 0)
+    spent = jnp.where(distinct > 0.95, jnp.minimum(state.sweep, state.task.moves * state.task.effort), 0)
     return state._replace(
         particles=jax.tree.map(lambda leaf: leaf[chosen], state.particles),
         temperature=temperature,
@@ -57,7 +57,7 @@ def temper(key: Array, state: State) -> State:
 
 
 def _next_temperature(state: State, gains: Array, end: Array) -> Array:
-    wanted = jnp.log(jnp.isfinite(gains).sum()) + np.log(EFFECTIVE_SHARE) / jnp.sqrt(state.orders.effort)
+    wanted = jnp.log(jnp.isfinite(gains).sum()) + np.log(EFFECTIVE_SHARE) / jnp.sqrt(state.task.effort)
     most = jnp.log(end - state.temperature)
     least = jnp.minimum(most, jnp.log(jnp.maximum(2e-6 * state.temperature, 1e-30)))  # that float32 can add
     log_rise = dichotomy(lambda log_rise: log_ess(jnp.exp(log_rise) * gains) - wanted, least, most, 1e-2, 30)

@@ -29,7 +29,7 @@ LEAST_SHOWN = 5  # pixels
 GROUP = 24  # the most symmetries that a shape has
 
 
-class Sightings(NamedTuple):
+class Cues(NamedTuple):
     """For each current pose the body that it places, and some observed points that the particles do not explain.
 
     Attributes:
@@ -53,11 +53,11 @@ class Sightings(NamedTuple):
     found: Bool[Array, ""]
 
     @staticmethod
-    def none(space: Space) -> "Sightings":
+    def none(space: Space) -> "Cues":
         count, nowhere = space.current, jnp.zeros((POINTS if space.current or len(space.vectors) else 0, 3))
         turns = jnp.zeros((count, GROUP, 4)).at[..., 0].set(1)
         body, spins = jnp.full(count, -1, int), jnp.zeros(count, int)
-        return Sightings(
+        return Cues(
             body,
             turns,
             spins,
@@ -71,14 +71,14 @@ class Sightings(NamedTuple):
         )
 
 
-def look(
+def find_cues(
     space: Space,
     rescore: Callable[[Particle], list[Scorer]],
-    old: Sightings,
+    old: Cues,
     some: Particle,
     spread: Array,
     key: Array,
-) -> Sightings:
+) -> Cues:
     """Render a few particles at the newest frame, and compare. `spread` is 0 for coordinates that cannot move."""
     symmetries, long_axes = [], []
 
@@ -99,7 +99,7 @@ def look(
     goals = points[0, chosen, None] + BEHIND * radii[0][None, :, None] * rays[0, chosen, None]
     first = jax.tree.map(lambda leaf: leaf[0], some)
     nudges = _nudges(space, rescore, first, goals - drawn[:1, :, :3], spread[space.vectors], key)
-    return Sightings(
+    return Cues(
         body,
         jnp.array(np.array([np.resize(each.turns, (GROUP, 4)) for each in symmetries]), float)[body],
         jnp.array([each.spins for each in symmetries])[body],
@@ -129,11 +129,11 @@ class BodyFits(NamedTuple):
     neighbors: Bool[Array, "poses poses"]
 
 
-def body_fits(scorers: list[Scorer], sightings: Sightings) -> BodyFits:
-    scorer, zeros = _last_to_render(scorers), jnp.zeros(len(sightings.body))
+def body_fits(scorers: list[Scorer], cues: Cues) -> BodyFits:
+    scorer, zeros = _last_to_render(scorers), jnp.zeros(len(cues.body))
     if scorer is None or not len(zeros):
         return BodyFits(zeros > 0, zeros, zeros + 1, jnp.eye(len(zeros), dtype=bool))
-    centers, reach = scorer.view.poses[sightings.body, :3], REACH * sightings.radius
+    centers, reach = scorer.view.poses[cues.body, :3], REACH * cues.radius
     pixels = count = surprise = surplus = zeros
     for view, depth, residuals in _depth_images(scorer):
         found = residuals.surprise()
@@ -143,9 +143,7 @@ def body_fits(scorers: list[Scorer], sightings: Sightings) -> BodyFits:
         )
         stray = (jnp.abs(residuals.error) > (UNEXPLAINED + 1) * residuals.sigma) & (found.weight > 0)
         surplus += (stray - 3 * residuals.outliers).ravel() @ near.astype(float)
-        own = (scorer.view.in_bounds(points[1])[:, sightings.body] & (sightings.body >= 0)[None]).astype(
-            float
-        )
+        own = (scorer.view.in_bounds(points[1])[:, cues.body] & (cues.body >= 0)[None]).astype(float)
         pixels += (found.weight > 0).ravel() @ own
         count += found.weight.ravel() @ own
         surprise += (found.weight * found.surprise).ravel() @ own
