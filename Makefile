@@ -14,7 +14,7 @@ test: | $(UV)
 	$(RUN) pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile --durations=20 $(TESTS)
 
 test-jax:  ## What leans on jax's internals, and one pass through physics, rendering and inference.
-	$(MAKE) test TESTS="tests/batching tests/test_cache.py tests/released tests/episodes/test_rollout_handlers.py \
+	$(MAKE) test TESTS="tests/batching tests/runtime tests/released tests/episode/test_rollout_handlers.py \
 		tests/render/test_conformance.py tests/impulse/test_laws.py tests/inference/test_mistakes.py"
 
 lint: | $(UV)

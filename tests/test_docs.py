@@ -5,12 +5,14 @@ import shlex
 import sys
 from pathlib import Path
 from types import ModuleType
+from unittest.mock import patch
 
 import jax
 import pytest
 
 from worldmodel._app.cli import app, main
 from worldmodel._app.config.experiments import load_experiment, sweep_points
+from worldmodel_renderers.shapes._base import PRIMITIVES
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
@@ -52,7 +54,7 @@ def test_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
     module = ModuleType("example")
     monkeypatch.setitem(sys.modules, module.__name__, module)
-    with jax.numpy_rank_promotion("allow"):
+    with jax.numpy_rank_promotion("allow"), patch.dict(PRIMITIVES):  # a page defines a shape
         for example in examples(page):
             if isinstance(example, list) and example[0] == "run" and example[1] in BUNDLED:
                 check_without_running(example)

@@ -37,6 +37,8 @@ LAYOUT = Layout(
     ]
 )
 SPACE = Space(LAYOUT, Layout([]), 0)
+EXPORTS = [getattr(smc, name) for name in smc.__all__]
+MOVES = [each for each in EXPORTS if hasattr(each, "_propose") and each is not smc.Metropolis]
 
 
 def upwards(latents):
@@ -89,7 +91,7 @@ def draws():
 @pytest.mark.optimized
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize(
-    "kernel", [*smc.KERNELS, smc.Metropolis(upwards)], ids=lambda each: type(each).__name__
+    "kernel", [*(kind() for kind in MOVES), smc.Metropolis(upwards)], ids=lambda each: type(each).__name__
 )
 def test_a_move_keeps_its_target(kernel, draws):
     (start, exact), schedule, seen = draws, Schedule(SPACE, [kernel]), cues()

@@ -1,14 +1,15 @@
 """A disk cache of bytes that are slow to compute. If it is missing, damaged or read-only, only time is lost.
 
-Entries are renamed into place and carry a checksum. That needs no locks, so machines can share a cache over NFS.
+Entries are renamed into place and carry a checksum. So a reader needs no lock, and machines can share a cache over NFS.
 """
 
 import hashlib
 import os
-import tempfile
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+
+from .files import write_file
 
 MOST_BYTES = 2**31  # in each cache
 CHECKSUM_BYTES = hashlib.sha256().digest_size
@@ -47,13 +48,7 @@ class Cache:
             return
         with suppress(OSError):
             self.folder.mkdir(0o700, parents=True, exist_ok=True)  # an entry may be machine code
-            with tempfile.NamedTemporaryFile(dir=self.folder, delete=False) as file:
-                try:
-                    file.write(hashlib.sha256(entry).digest() + entry)
-                    file.flush()
-                    Path(file.name).replace(self.folder / _file_name(key))
-                finally:
-                    Path(file.name).unlink(missing_ok=True)
+            write_file(self.folder / _file_name(key), hashlib.sha256(entry).digest() + entry)
             _drop_oldest(self.folder)
 
 
