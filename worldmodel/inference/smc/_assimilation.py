@@ -84,7 +84,9 @@ class Assimilation:
             if not failed or stalled >= PATIENCE + old.is_split or (is_slight and attempt > PATIENCE):
                 break
             earlier, starts = list(self.searches), [self._restart(index, attempt) for index in failed]
-            again = self._search(starts, moves, 2 ** (attempt // 2))
+            # In a few frames, a misfit is a missed mode, which many searches find sooner than one long search does.
+            doubles_every = 4 if old.unfit and self.time <= FEW_FRAMES else 2
+            again = self._search(starts, moves, 2 ** (attempt // doubles_every))
             new = self._replace(dict(zip(failed, again, strict=True)), always_if_fit=True)
             # Tries that find nothing better say that the model is at fault.
             is_better = new.scores.max() > old.scores.max() + 3 * CLEAR_GAP
@@ -143,7 +145,7 @@ class Assimilation:
         poses = self.runner.sampler.space.poses[: len(diagnosis.bodies[index].suspect)]
         disputed = diagnosis.distances[poses].max(axis=1) >= CLEAR_DISAGREEMENT
         doubtful = diagnosis.bodies[index].suspect if diagnosis.misfits[index] else disputed
-        is_stuck = now.impossible or (diagnosis.misfits[index] and attempt % 4 == 0)
+        is_stuck = now.impossible or (diagnosis.misfits[index] and attempt % PATIENCE == 0)
         return self._redrawn(now, doubtful) if doubtful.any() and not (doubtful.all() or is_stuck) else None
 
     def _search_ambiguous_bodies(self, moves: int) -> None:
