@@ -182,3 +182,13 @@ def test_an_interval_that_cannot_be_stepped_is_refused():
         WORLD.step(scene, dt=0.2)
     with pytest.raises(ValueError, match="only with physics='impulse', not 'spring'"):
         wm.World(WORLD.bodies, physics="spring").step(scene, dt=0.01)
+
+
+def test_calibrate_simulates_all_of_a_subsampled_plate():
+    def model():
+        mean = numpyro.sample("mean", dist.Normal())
+        with numpyro.plate("readings", 40, subsample_size=5):
+            numpyro.sample("y", dist.Normal(mean, 1))
+
+    report = wm.calibrate(model, ["y"], wm.SMC(512), trials=3, key=jax.random.key(0))
+    np.testing.assert_allclose(np.median(report.widths["mean"]), 3.29 / np.sqrt(41), rtol=0.15)

@@ -2,11 +2,21 @@
 
 import difflib
 import math
+import traceback
+import warnings
 from collections.abc import Iterable
 from numbers import Integral
+from pathlib import Path
 from typing import Any
 
 import numpy as np
+
+
+def warn(message: str) -> None:
+    """Warn at the user's own line, however deep in the package the cause was found."""
+    package = Path(__file__).parents[1]
+    inside = [Path(frame.filename).is_relative_to(package) for frame in reversed(traceback.extract_stack())]
+    warnings.warn(message, stacklevel=1 + inside.index(False))
 
 
 def number(name: str, value: Any, low: float = -math.inf, high: float = math.inf) -> float:

@@ -12,6 +12,7 @@ from typing import Any
 import jax
 import numpy as np
 from jaxtyping import Array
+from numpyro import handlers
 from scipy.stats import kstest
 
 from .._episode import simulate
@@ -21,7 +22,7 @@ from ..batching import unstack
 from ._amortized import Amortized
 from ._conditioning import check_names, condition
 from ._entry import Method, checked_method, solve
-from ._model import model_of
+from ._model import all_indices, model_of
 from ._placements import symmetries_of
 from ._posterior import InferenceError, numpy_generator
 from ._problem import Problem
@@ -84,9 +85,8 @@ def calibrate(
     method, (model, arrays) = checked_method(method), model_of(episode, args)
     check_names(model, dict.fromkeys(observe), "observe")
     truth_key, tie_key, key = jax.random.split(key, 3)
-    records = unstack(
-        simulate(truth or episode, jax.random.split(truth_key, checks.count("trials", trials)), args)
-    )
+    whole = handlers.substitute(truth or episode, substitute_fn=all_indices)
+    records = unstack(simulate(whole, jax.random.split(truth_key, checks.count("trials", trials)), args))
     rng, warned = numpy_generator(tie_key), []
     rows: list[dict[str, tuple[np.ndarray, ...]]] = []
     with bar("Calibrating") as report, warnings.catch_warnings(action="ignore", category=UserWarning):

@@ -1,6 +1,5 @@
 """A model and its observations, checked against each other."""
 
-import warnings
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -231,9 +230,9 @@ def observation(model: Model, name: str, given: Any, *, one_row: bool = False) -
                 "itself. Give all of that value or none of it, or split it into several sites."
             )
     if name in model.value_checks and (warning := model.value_checks[name](value)):
-        warnings.warn(f"in what is observed for {name!r}, {warning}", stacklevel=2)
+        checks.warn(f"in what is observed for {name!r}, {warning}")
     if seen.size and not seen.any() and not one_row:
-        warnings.warn(f"all that is observed for {name!r} is NaN or masked, so it says nothing", stacklevel=2)
+        checks.warn(f"all that is observed for {name!r} is NaN or masked, so it says nothing")
     return Observation(value.astype(site.dtype), None if seen.all() else seen)
 
 

@@ -115,7 +115,7 @@ class Model:
 
     def run(self, arrays: Sequence[Any]) -> Any:
         """The whole episode, under whatever handlers are active."""
-        with handlers.substitute(substitute_fn=_all_indices), ControlFlow():
+        with handlers.substitute(substitute_fn=all_indices), ControlFlow():
             return self._episode(*self._constants.join(arrays))
 
     def start(self, arrays: Sequence[Any]) -> Rollout | None:
@@ -198,7 +198,7 @@ def repeating(around: Sequence[Messenger], step: Step, steps: int | None) -> Ste
     return handled_step
 
 
-def _all_indices(msg: Message) -> Array | None:
+def all_indices(msg: Message) -> Array | None:
     """A plate's subsample only estimates the density of all the data, which is what a posterior needs."""
     if msg["type"] != "plate" or msg["value"] is not None:
         return None
