@@ -1,5 +1,6 @@
 """`vmap` and `pairwise`, against NumPy and `jax.vmap`."""
 
+import dataclasses
 from dataclasses import dataclass, field
 
 import jax
@@ -180,3 +181,9 @@ def test_pairwise_gives_every_pair(xs, ys, block):
 def test_pairwise_has_a_gradient():
     slope = jax.jit(jax.grad(lambda xs: pairwise(jnp.dot, xs, Y, block=3).sum()))(X)
     np.testing.assert_allclose(slope, np.tile(Y.sum(0), (13, 1)), rtol=1e-5)
+
+
+def test_a_dataclass_that_is_no_pytree_cannot_be_mapped():
+    config = dataclasses.make_dataclass("Config", ["weights"])(np.array([1.0, 10.0]))
+    with pytest.raises(TypeError, match="in_axes maps config, but JAX cannot see the arrays in a Config"):
+        vmap(lambda x, config: x * config.weights.sum(), in_axes=(0, 0))(np.ones(2), config)

@@ -1,5 +1,6 @@
 """Match `in_axes` and `out_axes` to values, and name the leaf at which they do not fit."""
 
+import dataclasses
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from numbers import Integral
@@ -49,6 +50,12 @@ def argument_axes(
             f"in_axes must be an axis, None, a tuple with an entry for each argument, or a dict by argument "
             f"name, not {type(in_axes).__name__}"
         )
+    for name, value in given if not _is_axis(in_axes) else ():
+        if specs.get(name) is not None and _hides_arrays(value):
+            raise TypeError(
+                f"in_axes maps {name}, but JAX cannot see the arrays in a {type(value).__name__}: "
+                "register it with jax.tree_util.register_dataclass, or use a NamedTuple or a dict"
+            )
     return [axis for name, value in given for axis in leaf_axes("in_axes", specs.get(name, 0), value, name)]
 
 
@@ -131,6 +138,12 @@ def _axis(option: str, axis: int | None, array: Any, path: str, stacked: bool) -
         hint = {"in_axes": SHARE, "out_axes": " for each sample"}.get(option, "")
         raise ValueError(f"{option} gives axis {axis} for {path}, which has shape {array.shape}{hint}")
     return Axis(path, int(axis) % rank)
+
+
+def _hides_arrays(value: Any) -> bool:
+    """Whether it is a dataclass of arrays that is not a pytree."""
+    is_opaque = dataclasses.is_dataclass(value) and _children(value) is None
+    return is_opaque and any(is_array(getattr(value, field.name)) for field in dataclasses.fields(value))
 
 
 def _is_axis(spec: Any) -> bool:

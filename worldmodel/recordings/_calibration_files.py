@@ -115,6 +115,7 @@ def _camera_in(tree: dict[str, Any], name: str | None) -> Fields:
     """The fields at the top, merged with those of the nested mapping that holds the intrinsics, if one does."""
     cameras = [key for key, value in tree.items() if isinstance(value, dict) and _has_intrinsics(value)]
     outer = {key: value for key, value in tree.items() if key not in cameras}
+    name = None if name == outer.get("camera_name") else name  # a ROS file names its one camera
     if name is not None and name not in cameras:
         hint = (
             checks.choices(name, cameras[:20]) if cameras else "It holds one at most: leave camera_name out."

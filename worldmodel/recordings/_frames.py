@@ -37,6 +37,8 @@ def read_frames(
     scale = None if scale is None else checks.positive("scale", scale)
     if camera_name is not None and calibration is None:
         raise ValueError("camera_name picks a camera from a calibration, so give calibration too")
+    if not isinstance(calibration, str | os.PathLike | None):
+        raise TypeError(f"calibration must be the path of a file, not a {type(calibration).__name__}")
     files = _files(path)
     parts: list[np.ndarray] = []
     for file in files:
@@ -116,11 +118,12 @@ def _depth(stored: np.ndarray, scale: float | None, file: Path) -> np.ndarray:
     if stored.dtype == np.uint16:
         measured &= stored != 2**16 - 1  # how some sensors say "out of range"
     depth = (np.where(measured, stored, 0).astype(float) * (scale or 1.0)).astype(np.float32)
-    if scale is None and measured.any() and (typical := np.median(depth[measured])) > FARTHEST:
-        raise ValueError(
-            f"the median depth in {file} is {typical:g}, which is hardly metres: "
-            "give a scale, 0.001 for millimetres or 1 for metres"
-        )
+    if measured.any() and (typical := np.median(depth[measured])) > FARTHEST:
+        cause = f"the median depth in {file} is {typical:g}, which is hardly metres"
+        if scale is None:
+            raise ValueError(f"{cause}: give a scale, 0.001 for millimetres or 1 for metres")
+        if scale > 1:
+            checks.warn(f"{cause}. The scale multiplies, so it is 0.001 for millimetres.")
     return depth
 
 

@@ -1,8 +1,9 @@
 """What a shape must define, and operations on triangle meshes."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from itertools import groupby
 from typing import ClassVar
 
 import numpy as np
@@ -101,9 +102,10 @@ def tessellate(shape: Shape, segments: int = 64) -> Mesh:
     return shape if isinstance(shape, Mesh) else shape._triangles(segments)
 
 
-def polyhedron(vertices: ArrayLike, faces: ArrayLike) -> Mesh:
-    """A closed mesh. Faces are triangles, or convex polygons of one size, anticlockwise seen from outside."""
-    return Mesh(np.asarray(vertices, np.float32), _fans(np.asarray(faces, np.int32)), closed=True)
+def polyhedron(vertices: ArrayLike, faces: Iterable[ArrayLike]) -> Mesh:
+    """A closed mesh. Each face is a convex polygon, anticlockwise seen from outside."""
+    triangles = [_fans(np.array(list(same), np.int32)) for _, same in groupby(faces, np.size)]
+    return Mesh(np.asarray(vertices, np.float32), np.concatenate(triangles), closed=True)
 
 
 def revolve(profile: ArrayLike, segments: int) -> Mesh:

@@ -114,6 +114,10 @@ class Source:
 
 
 def _find(name: str, cwd: Path) -> Path:
+    if name.endswith(".py"):
+        raise ValueError(
+            f"{name} is Python, but a config is YAML: write one that names it, as in docs/experiments.md"
+        )
     if (cwd / name).is_file():
         return Path(name) if cwd == Path.cwd() else cwd / name
     # The configs are inside the package once it is installed, and beside it in a checkout.
