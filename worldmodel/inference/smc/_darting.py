@@ -68,10 +68,11 @@ def dart(
 
     def seen_by_all(points: Points) -> tuple[Array, Array]:
         each = jax.vmap(coordinates, (0, None))(mixture.reference, points)
-        return each, jax.vmap(log_density)(mixture, each)
+        return each, jax.lax.map(lambda pair: log_density(*pair), (mixture, each))
 
     centers = jax.random.choice(center_key, archive, (COMPONENTS,), replace=False)
-    mixture = jax.vmap(fit)(centers, jnp.arange(COMPONENTS) % (MOST_GROWTH + 1))
+    # On the CPU, batched LAPACK calls wait for XLA's own threads, and two at once can deadlock. So this is no vmap.
+    mixture = jax.lax.map(lambda each: fit(*each), (centers, jnp.arange(COMPONENTS) % (MOST_GROWTH + 1)))
     charted, before = seen_by_all(points)
     source = jax.random.categorical(from_key, before, axis=0)
     goal = jax.tree.map(lambda each: each[jax.random.randint(to_key, (count,), 0, COMPONENTS)], mixture)
