@@ -241,3 +241,16 @@ after = settings()
 assert before[0].items() <= after[0].items() and before[1:] == after[1:], (before, after)
 """
     subprocess.run([sys.executable, "-c", program], check=True)
+
+
+@pytest.mark.timeout(120)
+def test_batched_linear_algebra_does_not_deadlock_the_cores():
+    distances = abs(np.subtract.outer(*[np.linspace(0, 1, 40)] * 2))
+
+    def gaussian_process():
+        covariance = jnp.exp(-distances / numpyro.sample("length", dist.Uniform(0.1, 1))) + 0.1 * jnp.eye(40)
+        numpyro.sample("y", dist.MultivariateNormal(jnp.zeros(40), covariance))
+
+    with jax.default_device(jax.devices()[0]):
+        records = wm.simulate(gaussian_process, jax.random.split(jax.random.key(0), 4096))
+    assert records["y"].var() == pytest.approx(1.1, rel=0.05)

@@ -9,6 +9,8 @@ import functools
 import gc
 import os
 import platform
+import re
+import threading
 import time
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -32,6 +34,9 @@ WORTH_KEEPING = 0.3  # seconds of compiling
 MOST_OPERATIONS = 150_000
 ALWAYS_KEPT = 8
 LEAST_OPERATIONS = 500  # what any entry counts for
+# On the CPU, an FFT or a batched LAPACK call occupies one of XLA's threads while it waits for the others. With one such
+# program running for each core, none is left to do the work, and all wait for ever.
+WAITS_FOR_THREADS = re.compile(r"stablehlo\.fft|@lapack_.*tensor<\d+x\d+x\d+x")
 
 Key = tuple[Hashable, ...]
 Value = TypeVar("Value")
@@ -50,13 +55,17 @@ class Work(Enum):
 
 @dataclass(frozen=True)
 class Executable:
-    """A compiled program, and how many operations its module had."""
+    """A compiled program, and how many operations its module had. With a `lock`, it runs on one thread at a time."""
 
     program: jax.stages.Compiled
     operations: int
+    lock: Any = None
 
     def __call__(self, *args: Any) -> Any:
-        return self.program(*args)
+        if self.lock is None:
+            return self.program(*args)
+        with self.lock:
+            return jax.block_until_ready(self.program(*args))
 
     @functools.cached_property
     def working_bytes(self) -> int:
@@ -126,8 +135,9 @@ def compiled(jitted: Any, args: Sequence[Any], device: Any = None, work: Work = 
     if PROGRAMS.folder and not jax.config.values["jax_compilation_cache_dir"]:
         jax_internals.wrap_backend(lowered, _CachingBackend)
     options = _compiler_options(device or default_devices()[0], work)
-    operations = lowered.as_text().count("\n")
-    return Executable(interruptibly(lambda: lowered.compile(options)), operations)
+    text = lowered.as_text()
+    lock = threading.Lock() if WAITS_FOR_THREADS.search(text) else None
+    return Executable(interruptibly(lambda: lowered.compile(options)), text.count("\n"), lock)
 
 
 @contextmanager
