@@ -15,7 +15,7 @@ test: | $(UV)
 
 test-jax:  ## What leans on jax's internals, and one pass through physics, rendering and inference.
 	$(MAKE) test TESTS="tests/batching tests/runtime tests/released tests/episode/test_rollout_handlers.py \
-		tests/render/test_conformance.py tests/impulse/test_laws.py tests/inference/test_mistakes.py"
+		tests/render/test_conformance.py tests/physics/test_batches.py tests/inference/test_mistakes.py"
 
 lint: | $(UV)
 	$(RUN) ruff check

@@ -16,6 +16,14 @@ jax.config.update("jax_num_cpu_devices", 2)
 jax.config.update("jax_numpy_rank_promotion", "raise")
 
 
+def pytest_sessionstart(session):
+    """Compile the physics kernel once, before any worker or subprocess would."""
+    if not hasattr(session.config, "workerinput"):
+        from worldmodel._physics.native import prepare
+
+        prepare().join()
+
+
 def effort(request):
     before = jax.config.values["jax_disable_most_optimizations"]
     jax.config.update("jax_disable_most_optimizations", not request.node.get_closest_marker("optimized"))

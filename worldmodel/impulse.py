@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 from flax import struct
 
-from ._physics import stock  # noqa: F401  # imports brax without its chatter
+from ._physics import mujoco  # noqa: F401  # imports brax without its chatter
 
 # isort: split
 from brax import base, contact, kinematics
@@ -26,9 +26,7 @@ __all__ = ["State", "init", "step"]
 
 @struct.dataclass
 class State(base.State):
-    """brax's state, and the contact impulses of the last step, from which the next one starts."""
-
-    impulses: jax.Array
+    """brax's state, which is all that a step needs."""
 
 
 def init(
@@ -40,17 +38,17 @@ def init(
     debug: bool = False,
 ) -> State:
     """The state at joint positions `q` and velocities `qd`. With `debug`, `contact` holds brax's own contacts."""
-    impulses = model_of(sys).stepper.no_impulses()
+    model_of(sys)
     x, xd = kinematics.forward(sys, q, qd)
-    return State(q, qd, x, xd, contact.get(sys, x) if debug else None, impulses)
+    return State(q, qd, x, xd, contact.get(sys, x) if debug else None)
 
 
 def step(sys: base.System, state: State, act: jax.Array | None = None, debug: bool = False) -> State:
     """The state one `sys.opt.timestep` later. Free bodies have no actuators, so `act` is empty."""
     if act is not None and jnp.size(act):
         raise ValueError(f"the system has no actuators, but act has shape {jnp.shape(act)}")
-    x, xd, impulses = advance(sys, state.x, state.xd, state.impulses)
+    x, xd = advance(sys, state.x, state.xd)
     # A free joint holds its angular velocity in the link's own frame.
     spin = pose.rotate(pose.quaternion_inverse(x.rot), xd.ang)
     q, qd = (jnp.concatenate(pair, axis=1).ravel() for pair in ((x.pos, x.rot), (xd.vel, spin)))
-    return State(q, qd, x, xd, contact.get(sys, x) if debug else None, impulses)
+    return State(q, qd, x, xd, contact.get(sys, x) if debug else None)

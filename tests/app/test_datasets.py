@@ -1,4 +1,5 @@
 import fcntl
+import json
 import shutil
 from pathlib import Path
 
@@ -184,3 +185,16 @@ def test_tabletop_drops_its_bodies_onto_the_floor_in_colour(run, monkeypatch):
     assert run("show", "out", "--out", "pictures").status == 0
     with Image.open("pictures/contact_sheet.png") as sheet:
         assert len(sheet.getcolors(10**6)) > 1000
+
+
+def test_a_data_set_begun_with_other_physics_opens_but_is_not_continued(run):
+    run(*SMALL)
+    manifest = json.loads(Path("out/manifest.json").read_text())
+    del manifest["versions"]["physics"]  # as in those that were written before it was recorded
+    Path("out/manifest.json").write_text(json.dumps(manifest))
+    assert run(*SMALL).status == 0
+    Path("out/episodes-000001.h5").unlink()
+    before, result = contents(), run(*SMALL)
+    assert (result.status, "begun with version 1 of the physics" in result.err) == (2, True)
+    assert contents() == before
+    assert wm.store.open("out")[0]

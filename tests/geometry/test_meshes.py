@@ -163,7 +163,7 @@ def test_every_sample_mesh_loads_with_a_close_hull(data):
     paths = [path for path in (data / "meshes").iterdir() if path.suffix.lower() not in (".mtl", ".jpg")]
     assert len(paths) == 6
     for path in [*paths, data / "lmo/models/obj_000005.ply"]:
-        body, told = load(path, up="z")
+        body, told = load(path, up="z", concave=False)
         vertices, (hull,) = body.shape.vertices, body._colliders
         np.testing.assert_allclose(np.ptp(vertices, axis=0), trimesh.load_scene(path).extents, rtol=1e-5)
         planes = ConvexHull(hull.vertices).equations
@@ -176,13 +176,38 @@ def test_every_sample_mesh_loads_with_a_close_hull(data):
 def test_a_ball_drops_into_a_concave_bowl_whose_parts_are_cached(tmp_path, monkeypatch):
     outline = [(0, 0), (0.3, 0), (0.3, 0.2), (0.25, 0.2), (0.25, 0.05), (0, 0.05)]
     path = saved(trimesh.creation.revolve(outline, sections=6), tmp_path)
-    bowl = wm.Body.mesh("bowl", path, concave=True, fixed=True)
+    bowl = wm.Body.mesh("bowl", path, fixed=True)
     world = wm.World([bowl, wm.Body.sphere("ball", 0.05)], dt=0.8)
     scene = world.step(world.scene(wm.pose.make(np.array([(0, 0, 0), (0, 0, 0.4)]))))
-    assert scene.position[1, 2] == pytest.approx(0.1, abs=0.01)
+    assert scene.position[1, 2] == pytest.approx(0.1, abs=0.002)
 
-    monkeypatch.setattr("coacd.run_coacd", None)
-    again = wm.Body.mesh("bowl", path, concave=True)
+    monkeypatch.setattr("worldmodel._geometry.bodies.decomposition.split", None)
+    again = wm.Body.mesh("bowl", path)
     assert [hull.vertices.tolist() for hull in again._colliders] == [
         hull.vertices.tolist() for hull in bowl._colliders
     ]
+
+
+@pytest.mark.parametrize(
+    ("shape", "most_parts", "most_volume"),
+    [
+        (trimesh.creation.icosphere(2), 1, 1.0),
+        (trimesh.creation.torus(1.0, 0.3, major_sections=24, minor_sections=8), 32, 1.1),
+        (
+            trimesh.creation.revolve(
+                [(0, 0), (1, 0), (1, 1.5), (0.9, 1.5), (0.9, 0.1), (0, 0.1)], sections=24
+            ),
+            32,
+            1.3,
+        ),
+    ],
+)
+def test_convex_parts_hold_the_surface_and_little_else(tmp_path, shape, most_parts, most_volume):
+    hulls = [ConvexHull(hull.vertices) for hull in wm.Body.mesh("shape", saved(shape, tmp_path))._colliders]
+    assert len(hulls) <= most_parts
+    assert 0.85 < sum(hull.volume for hull in hulls) / shape.volume <= most_volume
+    points = trimesh.sample.sample_surface(shape, 2000, seed=0)[0]
+    outside = np.min(
+        [(points @ hull.equations[:, :3].T + hull.equations[:, 3]).max(axis=1) for hull in hulls], axis=0
+    )
+    assert outside.max() < 0.015 * shape.scale

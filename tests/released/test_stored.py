@@ -41,14 +41,17 @@ def test_a_data_set_opens_and_exports(version, tmp_path):
     assert len((tmp_path / "new").read_text().splitlines()) == 6
 
 
-def test_a_data_set_resumes(tmp_path, monkeypatch):
+def test_a_data_set_resumes_with_its_own_physics_only(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(STORED)
     (tmp_path / "out").mkdir()
     shutil.copy(STORED / "episodes-2/manifest.json", tmp_path / "out")
     (tmp_path / "c.yaml").write_text(
         "episode: stored_examples:drift\nbodies: {ball: {shape: sphere, radius: 0.1}}"
     )
-    assert main(["simulate", f"{tmp_path}/c.yaml", "--episodes=3", f"--out={tmp_path}/out"]) == 0
+    command = ["simulate", f"{tmp_path}/c.yaml", "--episodes=3", f"--out={tmp_path}/out"]
+    assert main(command) == 2
+    monkeypatch.setattr("worldmodel._physics.VERSION", "1")
+    assert main(command) == 0
     resumed, stored = (
         wm.store.open(folder).batch(range(3)) for folder in (tmp_path / "out", STORED / "episodes-2")
     )

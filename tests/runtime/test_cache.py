@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 
 import worldmodel as wm
-from worldmodel._physics.impulse import stepper
 from worldmodel._runtime import cache, programs
 from worldmodel._runtime.cache import Cache
 
@@ -67,19 +66,6 @@ wm.infer(episode, {"y": np.zeros(2)}, wm.SMC(16, moves=0), key=jax.random.key(0)
         subprocess.run([sys.executable, "-c", program], env=os.environ | {"PYTHONHASHSEED": seed}, check=True)
         stored.append(files())
     assert stored[0] == stored[1] != {}
-
-
-def test_a_stored_trace_serves_an_equal_world_and_no_other(monkeypatch):
-    def lowered(count=1, **settings):
-        world = wm.World([wm.Body.sphere(f"ball {i}", 0.1) for i in range(count)], **settings)
-        return jax.jit(world.step).lower(world.scene(np.tile(wm.pose.make((0, 0, 1)), (count, 1)))).as_text()
-
-    first = lowered(floor=False)
-    monkeypatch.setattr(stepper, "_substep", None)  # so that tracing fails
-    assert lowered(floor=False) == first
-    for other in ({"floor": True}, {"floor": False, "dt": 0.02}, {"floor": False, "count": 2}):
-        with pytest.raises(TypeError, match="must be callable"):
-            lowered(**other)
 
 
 def test_a_damaged_program_is_compiled_again():

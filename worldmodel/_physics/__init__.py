@@ -1,4 +1,7 @@
-"""Physics pipelines. The stock ones are imported on demand, since brax and MuJoCo take seconds to load."""
+"""Physics pipelines, behind one interface. Each is imported on demand, since brax and MuJoCo take seconds to load.
+
+`impulse` is our own, and runs on the `native` or the `traced` kernel, which share their `formulas`.
+"""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -7,7 +10,10 @@ from .._geometry.bodies import Body
 from .._runtime import checks
 from .interface import Linkage, Physics
 
-__all__ = ["PIPELINES", "Linkage", "Physics", "free_body_physics", "load_linkage"]
+__all__ = ["PIPELINES", "VERSION", "Linkage", "Physics", "free_body_physics", "load_linkage"]
+
+# Raise it whenever the same scene comes out differently by more than rounding, so that no data set mixes the two.
+VERSION = "2"
 
 PIPELINES = ("impulse", "mjx", "spring", "positional", "generalized")
 
@@ -22,12 +28,12 @@ def free_body_physics(
 
         return Impulse(bodies, dt=dt, gravity=gravity, floor=floor)
 
-    from .stock.free_bodies import StockPipeline
+    from .brax.free_bodies import StockPipeline
 
     return StockPipeline(pipeline, bodies, dt=dt, gravity=gravity, floor=floor)
 
 
 def load_linkage(path: Path, *, dt: float, floor: bool) -> Linkage:
-    from .stock.linkage import MjxLinkage
+    from .mujoco.linkage import MjxLinkage
 
     return MjxLinkage(path, dt=dt, floor=floor)

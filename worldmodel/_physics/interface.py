@@ -15,11 +15,12 @@ class Physics(Protocol):
     def initial_state(self) -> Any:
         """The value of `Scene.solver` in a new scene."""
 
-    def step(self, scene: Scene, force: Array, /) -> Scene:
-        """Advance by the world's `dt`, replacing only the fields that change.
+    def step(self, scene: Scene, force: Array, dt: Array | None, /) -> Scene:
+        """Advance by `dt`, or by the world's own if that is None, replacing only the fields that change.
 
         For free bodies, `force` is (bodies, 3), in the world frame, and acts on the centres of mass. For a
-        model with joints it holds the controls. A scene without solver state comes back without it.
+        model with joints it holds the controls. A scene without solver state comes back without it. `dt` is
+        at most about the world's own, and a physics with a fixed time step refuses it.
         """
 
 
@@ -40,3 +41,9 @@ class Linkage(Physics, Protocol):
 
     def place(self, scene: Scene, /) -> Scene:
         """The scene with poses and velocities that follow from its joint state."""
+
+
+def refuse_dt(dt: Array | None, physics: str) -> None:
+    """For a physics with a fixed time step."""
+    if dt is not None:
+        raise ValueError(f"step takes a dt only with physics='impulse', not {physics!r}")

@@ -26,7 +26,6 @@ from .separation import lift_apart
 
 MAX_BODIES = 1000
 
-SHORTEST_STEP = 1e-6  # seconds. Contacts divide by the time, so anything shorter counts as none.
 DT_ROUNDING = 1e-3  # the share by which an interval may exceed `dt`, as a difference of two timestamps can
 
 
@@ -89,9 +88,9 @@ class World:
         )
 
         def changes(scene: Scene, force: jax.Array, interval: jax.Array | None) -> dict[str, Any]:
-            after = (
-                physics.step(scene, force) if interval is None else self._part_step(scene, force, interval)
-            )
+            after = physics.step(scene, force, interval)
+            if interval is not None:
+                after = after.replace(pose=jnp.where(self._is_in_range(interval), after.pose, jnp.nan))
             values = {f.name: getattr(after, f.name) for f in fields(Scene)}
             return {name: value for name, value in values.items() if value is not getattr(scene, name)}
 
@@ -213,8 +212,6 @@ class World:
         return table(caption, ("body", "shape", "mass (kg)", "friction", "restitution", "moves"), rows)
 
     def _interval(self, dt: ArrayLike) -> jax.Array:
-        if self.physics != "impulse":
-            raise ValueError(f"step takes a dt only with physics='impulse', not {self.physics!r}")
         if not isinstance(dt, jax.core.Tracer) and not np.ndim(dt) and not self._is_in_range(dt):
             raise ValueError(
                 f"dt is {dt}, but must be from 0 to the world's dt of {self.dt}. Take several steps, or make a "
@@ -224,14 +221,6 @@ class World:
 
     def _is_in_range(self, dt: Any) -> Any:
         return (dt >= 0) & (dt <= self.dt * (1 + DT_ROUNDING))
-
-    def _part_step(self, scene: Scene, force: jax.Array, dt: jax.Array) -> Scene:
-        physics: Any = self._physics
-        after = physics.step(scene, force, dt=jnp.where(dt >= SHORTEST_STEP, dt, self.dt))
-        after = jax.tree.map(
-            lambda new, old: old if new is old else jnp.where(dt >= SHORTEST_STEP, new, old), after, scene
-        )
-        return after.replace(pose=jnp.where(self._is_in_range(dt), after.pose, jnp.nan))  # type: ignore[no-any-return]
 
     def _force(self, action: ArrayLike | None) -> jax.Array:
         shape = self.action_shape

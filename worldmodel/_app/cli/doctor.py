@@ -10,7 +10,7 @@ from pathlib import Path
 from .renderers import describe_renderers
 
 PACKAGES = ("worldmodel", "jax", "jaxlib", "numpyro", "brax", "mujoco", "numba")
-EXTRAS = {"cuda": ("jax-cuda13-plugin", "jax-cuda12-plugin"), "dask": ("distributed",), "concave": ("coacd",)}
+EXTRAS = {"cuda": ("jax-cuda13-plugin", "jax-cuda12-plugin"), "dask": ("distributed",)}
 
 
 def doctor() -> int:
@@ -69,7 +69,7 @@ def _report_devices() -> bool:
 def _caches() -> Iterator[str]:
     import jax
 
-    from ..._geometry.bodies.hulls import CONVEX_PARTS
+    from ..._geometry.bodies.decomposition import CONVEX_PARTS
     from ..._runtime.cache import cache_home
     from ..._runtime.programs import PROGRAMS
 

@@ -82,7 +82,7 @@ class MeshSection(_BodySection):
     scale: Number = 1.0
     up: Literal["z", "y"] = Field(default_factory=lambda keys: up_axis(keys.get("path", Path())))
     center: bool = False
-    concave: bool = False
+    concave: bool = True
 
     def build(self, name: str) -> Body:
         return Body.mesh(name, **self.model_dump(exclude={"shape"}))

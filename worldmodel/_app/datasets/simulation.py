@@ -178,7 +178,7 @@ def _complete(
 
     total = sum(len(manifest.episodes_in(shard)) for shard in shards)
     episode_bytes, versions = pool.call(Simulator.describe)
-    _warn_of_changes(folder, manifest.versions, versions)
+    _check_versions(folder, manifest.versions, versions)
     _warn_if_no_room(folder, total * episode_bytes)
     write = partial(
         pool.write, folder, manifest, damaged=damaged, progress=lambda count: progress(count, total)
@@ -212,7 +212,12 @@ def _check_shard_count(episodes: int, shard_size: int) -> None:
         )
 
 
-def _warn_of_changes(folder: Path, then: dict[str, str], now: dict[str, str]) -> None:
+def _check_versions(folder: Path, then: dict[str, str], now: dict[str, str]) -> None:
+    if (physics := then.get("physics", "1")) != now["physics"]:  # version 1 was not recorded
+        raise FileExistsError(
+            f"{folder} was begun with version {physics} of the physics, and this is version {now['physics']}, whose "
+            "episodes differ: finish it with the worldmodel that began it, choose another folder, or give --overwrite"
+        )
     changed = [name for name in now if then.get(name, now[name]) != now[name]]
     if changed:
         changes = "; ".join(f"{name} was {then[name]} and is now {now[name]}" for name in changed)

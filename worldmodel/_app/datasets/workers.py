@@ -17,6 +17,7 @@ from typing import Any, TypeVar
 import jax
 import numpy as np
 
+from ... import _physics
 from ..._episode.simulation import batched_episode, by_body
 from ..._runtime import hdf5
 from ..._runtime.files import AtomicFile, explain_full_disk
@@ -62,9 +63,10 @@ class Simulator:
             self.close = stack.pop_all().close
 
     def describe(self) -> tuple[int, dict[str, str]]:
-        """The bytes in a record, and the versions of the packages and the device that compute it."""
+        """The bytes in a record, and the versions of the packages, physics and device that compute it."""
         size = sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in jax.tree.leaves(self._like))
-        return size, {name: version(name) for name in PACKAGES} | {"device": jax.devices()[0].device_kind}
+        others = {"physics": _physics.VERSION, "device": jax.devices()[0].device_kind}
+        return size, {name: version(name) for name in PACKAGES} | others
 
     def chunk_size(self, most: int) -> int:
         """Chosen for the largest batch, so that neither it nor the rounding depends on the number of cores."""

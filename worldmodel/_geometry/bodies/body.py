@@ -12,7 +12,8 @@ from worldmodel_renderers.shapes import Box, Capsule, Cylinder, Shape, Sphere
 from worldmodel_renderers.shapes._base import MassProperties, Primitive, mass_properties
 
 from ..._runtime import checks
-from .hulls import Collider, collider_of, convex_parts, exact_hull, simple_hull
+from .decomposition import ConvexParts
+from .hulls import Collider, collider_of, exact_hull, simple_hull
 
 WATER_DENSITY = 1000.0  # kg/m³
 
@@ -47,7 +48,8 @@ class Body:
         restitution: From 0 (no bounce) to 1. Two touching bodies use the mean.
         color: Red, green and blue from 0 to 1. By default a mesh keeps its own colours, and the world picks
             one for any other body.
-        fixed: The body stays wherever a scene puts it.
+        fixed: The body stays wherever a scene puts it. It drags and strikes others with the velocity that the scene
+            gives it.
         actuated: The action of `World.step` pushes the body.
     """
 
@@ -55,7 +57,7 @@ class Body:
     shape: Shape
     # Computed from a primitive, and given with a mesh.
     _solid: MassProperties = field(default=None, repr=False)  # type: ignore[assignment]
-    _colliders: tuple[Collider, ...] = field(default=(), repr=False)
+    _colliders: Sequence[Collider] = field(default=(), repr=False)
     _: KW_ONLY
     mass: float | None = None
     center_of_mass: Sequence[float] | None = None
@@ -118,7 +120,7 @@ class Body:
         *,
         up: Literal["z", "y"] | None = None,
         center: bool = False,
-        concave: bool = False,
+        concave: bool = True,
         **properties: Unpack[Properties],
     ) -> Self:
         """A body from an OBJ, PLY, STL, GLB or glTF file. Its frame is the file's, turned so that z is up.
@@ -130,8 +132,8 @@ class Body:
             up: The file's up axis. "y" turns the mesh so that y becomes z. The default is "y" for GLB and glTF,
                 as their specification says, and "z" for the rest.
             center: Move the frame's origin to the middle of the mesh's bounds.
-            concave: Collide as a union of convex parts, and not as one convex hull. It needs the `concave`
-                extra.
+            concave: Collide as it is drawn, as convex parts that are found when they are first needed. Without it the
+                mesh collides as its convex hull, which is quicker.
             properties: See `Body`.
         """
         from ..meshes import read_mesh  # trimesh takes a second to import
@@ -141,7 +143,7 @@ class Body:
         for note in notes:
             warnings.warn(f"{path}: {note}", stacklevel=2)
         filled = mesh if mesh.closed else exact_hull(mesh.vertices)
-        colliders = convex_parts(mesh) if concave else (simple_hull(mesh.vertices),)
+        colliders: Sequence[Collider] = ConvexParts(mesh) if concave else (simple_hull(mesh.vertices),)
         return cls(name, mesh, mass_properties(filled.vertices, filled.faces), colliders, **properties)
 
     @property

@@ -1,9 +1,7 @@
 """Colliders: the convex shapes that a body collides as. Each is an exact primitive or a convex hull."""
 
 import functools
-import json
 from dataclasses import dataclass
-from importlib.metadata import version
 from types import ModuleType
 from typing import Any, get_args
 
@@ -11,16 +9,11 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.spatial import ConvexHull
 
-from worldmodel_renderers.shapes._base import Mesh, Primitive, tessellate
+from worldmodel_renderers.shapes._base import Primitive, tessellate
 from worldmodel_renderers.shapes._exact import Exact
 
-from ..._runtime.cache import Cache
-
-CONVEX_PARTS = Cache("convex-parts")
-
-# The cost of a contact grows with these.
+# The cost of a contact grows with this.
 MAX_CORNERS = 64
-MAX_PARTS = 32
 
 # A hull is good enough once nothing sticks out by more than this share of its diagonal.
 TOLERANCE = 1e-3
@@ -106,23 +99,6 @@ def simple_hull(points: NDArray[np.floating]) -> Hull:
             break
         chosen.append(int(np.argmax(outside)))
     return exact_hull(corners[chosen])
-
-
-def convex_parts(mesh: Mesh) -> tuple[Hull, ...]:
-    """Hulls whose union follows a concave mesh. CoACD takes a while to find them, so they are cached."""
-    try:
-        import coacd
-    except ImportError as error:
-        raise ImportError("concave=True needs CoACD: install worldmodel with its `concave` extra") from error
-
-    settings = {"threshold": 0.05, "max_convex_hull": MAX_PARTS, "seed": 0}
-    recipe = repr((version("coacd"), settings)).encode() + mesh.vertices.tobytes() + mesh.faces.tobytes()
-    if (stored := CONVEX_PARTS.get(recipe)) is None:
-        coacd.set_log_level("error")
-        found = coacd.run_coacd(coacd.Mesh(mesh.vertices.astype(float), mesh.faces), **settings)
-        stored = json.dumps([vertices.tolist() for vertices, _ in found]).encode()
-        CONVEX_PARTS.put(recipe, stored)
-    return tuple(simple_hull(np.array(part)) for part in json.loads(stored))
 
 
 def _thickened(points: NDArray[np.float64]) -> NDArray[np.float64]:

@@ -1,4 +1,4 @@
-"""Our own physics for free rigid bodies, in pure JAX."""
+"""Our own physics for free rigid bodies."""
 
 from .backend import Impulse
 

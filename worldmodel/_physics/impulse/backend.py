@@ -1,7 +1,9 @@
 """The physics of a `World` of free bodies."""
 
 from collections.abc import Sequence
+from functools import cached_property
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float
@@ -12,74 +14,75 @@ from worldmodel_renderers.shapes import Box, Capsule, Cylinder, Sphere
 from ... import pose
 from ..._geometry.bodies import Body, Collider
 from ..._geometry.scene import Scene
-from .layout import Kind, Layout, Part
-from .state import Geometry, Masses, Material, Motion, Problem, shifted
-from .stepper import Stepper
+from ..layout import Kind, Layout, Part
+from .stepper import Bodies, Motion, Parts, Stepper
+
+SHORTEST_STEP = 1e-6  # seconds. Contacts divide by the time, so anything shorter counts as none.
 
 
 class Impulse:
     """Steps scenes of free rigid bodies with hard contacts, Coulomb friction and restitution."""
 
     def __init__(self, bodies: Sequence[Body], *, dt: float, gravity: Sequence[float], floor: bool) -> None:
-        described = [_describe(i, collider) for i, body in enumerate(bodies) for collider in body._colliders]
-        parts, middles, sizes = zip(*described, strict=True)
-        layout = Layout(parts, [body.fixed for body in bodies], floor)
-        self._stepper = Stepper(layout, dt)
+        self._bodies, self._dt, self._floor = bodies, dt, floor
         self._free = np.array([not body.fixed for body in bodies])
-        self._gravity = np.array(gravity, float)[:, None]
-        self._owner = layout.body if len(parts) > len(bodies) else slice(None)
-
+        self._gravity = np.array(gravity, float)[None]
         self._centers = np.array([body.center_of_mass for body in bodies])
         self._axes = np.array([body.principal_axes for body in bodies])
         self._off_center = self._centers.any() or self._axes[:, 1:].any()
-        self._frames = (
-            Rotation.from_quat(self._axes[layout.body], scalar_first=True).as_matrix().transpose(1, 2, 0)
-        )
-        positions = np.einsum("ijp,pi->jp", self._frames, middles - self._centers[layout.body])
-        self._sizes = np.concatenate([positions, np.transpose(sizes)])
 
-    def initial_state(self) -> Float[Array, "6 slots"]:
-        """No contact has pushed yet."""
-        return self._stepper.no_impulses()
+    def initial_state(self) -> None:
+        """A step keeps nothing from the one before."""
 
-    def step(self, scene: Scene, force: Float[Array, "bodies 3"], /, dt: Array | None = None) -> Scene:
-        """Advance by `dt`, which is above 0 and at most the world's own.
+    def step(self, scene: Scene, force: Float[Array, "bodies 3"], dt: Array | None, /) -> Scene:
+        if dt is None:
+            return self._step(scene, force, self._dt)
+        passes = dt >= SHORTEST_STEP
+        after = self._step(scene, force, jnp.where(passes, dt, self._dt))
+        return jax.tree.map(lambda new, old: old if new is old else jnp.where(passes, new, old), after, scene)
 
-        The force is in the world frame, and acts on the centres of mass.
-        """
+    def _step(self, scene: Scene, force: Float[Array, "bodies 3"], dt: ArrayLike) -> Scene:
         moves = scene.present & self._free
-        acceleration = self._gravity + force.T / jnp.where(moves, scene.mass, 1.0)[None]
-        masses = Masses(scene.mass, scene.inertia.T, acceleration, moves)
-        sizes = self._sizes * scene.scale[None, self._owner]
-        position, half, (disc, radius, scale) = jnp.split(sizes, 3)
-        frames, present = jnp.asarray(self._frames), scene.present[self._owner]
-        geometry = Geometry(position, frames, half, disc, radius, scale, present)
-        material = Material(
-            *(x[self._owner] for x in (scene.friction, scene.rolling_friction, scene.restitution))
-        )
-        impulses = self.initial_state() if scene.solver is None else scene.solver
-
+        acceleration = self._gravity + force / jnp.where(moves, scene.mass, 1.0)[:, None]
         # An absent body may be parked anywhere, even at NaN.
-        placed = jnp.where(scene.present[None], scene.pose.T, pose.make()[:, None])
-        motion = Motion(placed[:3], placed[3:], scene.velocity.T, scene.angular_velocity.T)
+        placed = jnp.where(scene.present[:, None], scene.pose, pose.make()[None])
+        motion = Motion(placed, scene.velocity, scene.angular_velocity)
         centers = jnp.concatenate([self._centers * scene.scale[:, None], self._axes], axis=1)
         if self._off_center:
-            motion = shifted(motion, centers)
-        motion, impulses, touched = self._stepper(
-            Problem(motion, masses, geometry, material, material, impulses, dt)
-        )
-        if self._off_center:
-            motion = shifted(motion, pose.inverse(centers))
+            motion = motion.shifted(centers)
+        bodies = Bodies(motion, scene.mass, scene.inertia, acceleration, moves, scene.present)
 
+        motion, touched, touched_floor = self.stepper(bodies, self._parts(scene), dt)
+        if self._off_center:
+            motion = motion.shifted(pose.inverse(centers))
         moves = moves[:, None]
         return scene.replace(
-            pose=jnp.where(moves, jnp.concatenate([motion.position, motion.quaternion]).T, scene.pose),
-            velocity=jnp.where(moves, motion.velocity.T, scene.velocity),
-            angular_velocity=jnp.where(moves, motion.angular_velocity.T, scene.angular_velocity),
-            touched=touched & ~np.eye(len(touched), dtype=bool),
-            touched_floor=jnp.diagonal(touched),
-            solver=None if scene.solver is None else impulses,
+            pose=jnp.where(moves, motion.pose, scene.pose),
+            velocity=jnp.where(moves, motion.velocity, scene.velocity),
+            angular_velocity=jnp.where(moves, motion.angular_velocity, scene.angular_velocity),
+            touched=touched,
+            touched_floor=touched_floor,
         )
+
+    @cached_property
+    def stepper(self) -> Stepper:
+        parts = [part for part, _, _ in self._described]
+        return Stepper(Layout(parts, (~self._free).tolist(), self._floor), self._dt)
+
+    @cached_property
+    def _described(self) -> list[tuple[Part, ArrayLike, tuple[float, ...]]]:
+        """Not before the first step, since a mesh is split into its parts when they are first asked for."""
+        return [_describe(i, collider) for i, body in enumerate(self._bodies) for collider in body._colliders]
+
+    def _parts(self, scene: Scene) -> Parts:
+        layout = self.stepper.layout
+        _, middles, sizes = zip(*(self._described[i] for i in layout.order), strict=True)
+        to_principal = Rotation.from_quat(self._axes[layout.body], scalar_first=True).inv()
+        positions = to_principal.apply(middles - self._centers[layout.body])
+        values = jnp.stack([scene.scale, scene.friction, scene.rolling_friction, scene.restitution], axis=1)
+        scale, material = jnp.split(values[layout.body], [1], axis=1)
+        poses = jnp.concatenate([positions * scale, to_principal.as_quat(scalar_first=True)], axis=1)
+        return Parts(poses, np.array(sizes) * scale, material, material)
 
 
 def _describe(body: int, collider: Collider) -> tuple[Part, ArrayLike, tuple[float, ...]]:

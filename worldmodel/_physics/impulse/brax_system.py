@@ -12,9 +12,9 @@ from jaxtyping import Array, ArrayLike, Float
 
 from ... import pose
 from ..._geometry.bodies.hulls import simple_hull
-from .layout import Kind, Layout, Part
-from .state import Geometry, Masses, Material, Motion, Problem, shifted
-from .stepper import Stepper
+from ..formulas.contacts import Material, mix
+from ..layout import Kind, Layout, Part
+from .stepper import Bodies, Motion, Parts, Stepper
 
 # MuJoCo's numbers for the types of geom.
 _PLANE = 0
@@ -91,8 +91,8 @@ def _model(model: mujoco.MjModel, dt: float) -> Model:
         raise ValueError("the impulse pipeline needs at least one geom that collides")
 
     layout = Layout(parts, [False] * model.njnt + [True], floor is not None)
-    sizes = np.array([_SIZES[part.kind] for part in parts]).T
-    return Model(Stepper(layout, dt), np.array(geoms), sizes, floor)
+    sizes = np.array([_SIZES[kind] for kind in layout.kind])
+    return Model(Stepper(layout, dt), np.array(geoms)[layout.order], sizes, floor)
 
 
 def _corners(model: mujoco.MjModel, geom: int) -> np.ndarray | None:
@@ -102,62 +102,38 @@ def _corners(model: mujoco.MjModel, geom: int) -> np.ndarray | None:
     return simple_hull(model.mesh_vert[model.mesh_vertadr[mesh] :][: model.mesh_vertnum[mesh]]).vertices
 
 
-def advance(
-    system: base.System, x: base.Transform, xd: base.Motion, impulses: Array
-) -> tuple[base.Transform, base.Motion, Array]:
-    """The links and the contact impulses one `opt.timestep` later."""
+def advance(system: base.System, x: base.Transform, xd: base.Motion) -> tuple[base.Transform, base.Motion]:
+    """The links one `opt.timestep` later."""
     model, inertia = model_of(system), system.link.inertia
     centers = _and_world(jnp.concatenate([inertia.transform.pos, inertia.transform.rot], axis=1), pose.make())
-    links = Motion(
-        *(_and_world(*pair).T for pair in ((x.pos, 0), (x.rot, pose.make()[3:]), (xd.vel, 0), (xd.ang, 0)))
-    )
+    poses = _and_world(jnp.concatenate([x.pos, x.rot], axis=1), pose.make())
     count = len(centers)
-    masses = Masses(
+    bodies = Bodies(
+        motion=Motion(poses, _and_world(xd.vel, 0), _and_world(xd.ang, 0)).shifted(centers),
         mass=_and_world(inertia.mass, 1),
-        inertia=_and_world(jnp.diagonal(inertia.i, axis1=1, axis2=2), 1).T,
-        acceleration=jnp.tile(system.gravity[:, None], count),
-        moves=jnp.arange(count) < count - 1,
+        inertia=_and_world(jnp.diagonal(inertia.i, axis1=1, axis2=2), 1),
+        acceleration=jnp.tile(system.gravity, (count, 1)),
+        moves=np.arange(count) < count - 1,
+        present=np.ones(count, bool),
     )
-    own = Material(
-        system.geom_friction[model.geoms, 0], _rolling(system)[model.geoms], system.elasticity[model.geoms]
-    )
-    problem = Problem(
-        shifted(links, centers),
-        masses,
-        _geometry(system, model, centers),
-        own,
-        _on_floor(system, model, own),
-        impulses,
-        jnp.asarray(system.opt.timestep),
-    )
-    result = model.stepper(problem)
-    position, quaternion, velocity, spin = (x.T[:-1] for x in shifted(result.motion, pose.inverse(centers)))
-    return base.Transform(pos=position, rot=quaternion), base.Motion(ang=spin, vel=velocity), result.impulses
+    motion, _, _ = model.stepper(bodies, _parts(system, model, centers), system.opt.timestep)
+    poses, velocity, spin = (x[:-1] for x in motion.shifted(pose.inverse(centers)))
+    return base.Transform(pos=poses[:, :3], rot=poses[:, 3:]), base.Motion(ang=spin, vel=velocity)
 
 
 def _and_world(links: Array, world: ArrayLike) -> Array:
     return jnp.concatenate([links, jnp.broadcast_to(world, (1, *links.shape[1:]))])
 
 
-def _geometry(system: base.System, model: Model, centers: Float[Array, "bodies 7"]) -> Geometry:
+def _parts(system: base.System, model: Model, centers: Float[Array, "bodies 7"]) -> Parts:
     in_link = jnp.concatenate([system.geom_pos, system.geom_quat], axis=1)[model.geoms]
-    placed = pose.compose(pose.inverse(centers)[model.stepper.layout.body], in_link)
-    sizes = jnp.pad(system.geom_size, ((0, 0), (0, 1)))[model.geoms[None], model.sizes]
-    ones = jnp.ones(len(model.geoms))
-    frames = pose.rotation_matrix(placed[:, 3:]).T
-    return Geometry(placed[:, :3].T, frames, sizes[:3], sizes[3], sizes[4], scale=ones, present=ones > 0)
+    poses = pose.compose(pose.inverse(centers)[model.stepper.layout.body], in_link)
+    sizes = jnp.pad(system.geom_size, ((0, 0), (0, 1)))[model.geoms[:, None], model.sizes]
 
-
-def _rolling(system: base.System) -> Array:
-    """As in MuJoCo, the coefficient counts only for a geom whose `condim` is 6."""
-    return system.geom_friction[:, 2] * (system.mj_model.geom_condim == 6)
-
-
-def _on_floor(system: base.System, model: Model, own: Material) -> Material:
-    if model.floor is None:
-        return own
-    return Material(
-        jnp.maximum(own.friction, system.geom_friction[model.floor, 0]),
-        jnp.maximum(own.rolling_friction, _rolling(system)[model.floor]),
-        (own.restitution + system.elasticity[model.floor]) / 2,
-    )
+    # As in MuJoCo, rolling friction counts only for a geom whose `condim` is 6.
+    rolling = system.geom_friction[:, 2] * (system.mj_model.geom_condim == 6)
+    materials = Material(system.geom_friction[:, 0], rolling, system.elasticity)
+    own = Material(*(x[model.geoms] for x in materials))
+    on_floor = own if model.floor is None else mix(own, Material(*(x[model.floor] for x in materials)))
+    unscaled = jnp.pad(sizes, ((0, 0), (0, 1)), constant_values=1)
+    return Parts(poses, unscaled, jnp.stack(own, axis=1), jnp.stack(on_floor, axis=1))

@@ -1,165 +1,116 @@
-"""A whole step: equal substeps, each of which finds contacts, solves them and moves the bodies."""
+"""One step of a world's free bodies, as arrays, under any JAX transformation."""
 
 import math
-from functools import partial
-from typing import NamedTuple
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array, ArrayLike, Bool, Float
 
-from .contacts import Parts, find_contacts, near_pairs
-from .lanes import Lanewise
-from .layout import Layout
-from .rotation import turn_freely
-from .shapes import Shape
-from .state import Geometry, Masses, Motion, Problem, Result
-from .substep import Bodies, kicks
-from .vectors import (
-    Quaternion,
-    Seconds,
-    Vector,
-    add_up,
-    constant,
-    evaluated_once,
-    frame_of,
-    length,
-    take,
-    take_all,
-    to_local,
-    to_world,
-    unit,
-)
-
-# The longest substep, in seconds.
-MAX_SUBSTEP = 0.01
+from ... import pose
+from ...batching import host_function
+from ..formulas.packing import MOTION
+from ..formulas.timing import MAX_INTERVAL
+from ..layout import Layout
+from .primitive import Kernel
 
 
-class _State(NamedTuple):
-    """Of the centres of mass and the principal axes. Angular momentum is what a free body keeps."""
+class Motion(NamedTuple):
+    """Of a frame that is fixed to each body, in the world's coordinates."""
 
-    position: Vector
-    quaternion: Quaternion
-    velocity: Vector
-    momentum: Vector
-    impulses: Float[Array, "6 slots lanes"]
-    touches: Float[Array, "bodies*bodies lanes"]
+    pose: Float[Array, "bodies 7"]
+    velocity: Float[Array, "bodies 3"]
+    angular_velocity: Float[Array, "bodies 3"]
+
+    def shifted(self, offset: Float[ArrayLike, "bodies 7"]) -> "Motion":
+        """The motion of other frames, which are fixed to the same bodies at the poses `offset`."""
+        arm = pose.rotate(self.pose[:, 3:], jnp.asarray(offset)[:, :3])
+        velocity = self.velocity + jnp.cross(self.angular_velocity, arm)
+        return Motion(pose.compose(self.pose, offset), velocity, self.angular_velocity)
+
+
+class Bodies(NamedTuple):
+    """In the order of `formulas.packing`. A body that is present but does not move is fixed.
+
+    Attributes:
+        motion: That of the centres of mass and the principal axes.
+        acceleration: From gravity and applied force, in the world frame.
+    """
+
+    motion: Motion
+    mass: Float[Array, " bodies"]
+    inertia: Float[Array, "bodies 3"]
+    acceleration: Float[Array, "bodies 3"]
+    moves: Bool[ArrayLike, " bodies"]
+    present: Bool[ArrayLike, " bodies"]
+
+
+class Parts(NamedTuple):
+    """Rows are in the layout's order, and fields in that of `formulas.packing`.
+
+    Attributes:
+        pose: Among the principal axes of the part's body.
+        sizes: The half edges, disc, radius and scale of its `Form`.
+        material: Friction, rolling friction and restitution.
+        floor_material: What holds between it and the floor.
+    """
+
+    pose: Float[ArrayLike, "parts 7"]
+    sizes: Float[Array, "parts 6"]
+    material: Float[Array, "parts 3"]
+    floor_material: Float[Array, "parts 3"]
 
 
 class Stepper:
-    """Advances one sample by `dt`, under any JAX transformation. Ignore the result for a body that cannot move."""
+    """Advances one sample by up to about `dt`. Ignore the result for a body that does not move.
+
+    Attributes:
+        native: Whether a CPU uses the native kernel. It can be turned off before the first step.
+    """
 
     def __init__(self, layout: Layout, dt: float) -> None:
-        self.layout = layout
-        self._step = Lanewise(partial(_step, layout, dt), layout.tile, f"{layout.digest} {dt!r}")
+        self.layout, self.native = layout, True
+        self._intervals = max(math.ceil(dt / MAX_INTERVAL - 1e-4), 1)
+        count = len(layout.fixed)
+        self._results = (MOTION * count,), (count, count), (count,)
 
-    def no_impulses(self) -> Float[Array, "6 slots"]:
-        """A cold start for `Problem.impulses`."""
-        return jnp.zeros((6, self.layout.slots))
+    def __call__(
+        self, bodies: Bodies, parts: Parts, dt: ArrayLike
+    ) -> tuple[Motion, Bool[Array, "bodies bodies"], Bool[Array, " bodies"]]:
+        """The motion after `dt`, which bodies touched each other, and which the floor."""
+        rows = [
+            jnp.column_stack([jnp.asarray(x, float) for x in jax.tree.leaves(tree)])
+            for tree in (bodies, parts)
+        ]
+        packed = jnp.concatenate([jnp.asarray(dt, float)[None], *(x.ravel() for x in rows)])
+        motion, touched, on_floor = self._kernel(packed)
+        return Motion(*jnp.split(motion.reshape(-1, MOTION), [7, 10], axis=1)), touched, on_floor
 
-    def __call__(self, problem: Problem) -> Result:
-        touched = np.zeros((self.layout.bodies,) * 2, bool)
-        return self._step(problem, like=Result(problem.motion, problem.impulses, jnp.asarray(touched)))
+    @cached_property
+    def _kernel(self) -> Kernel:
+        return Kernel(self._traced, self._results, self._native if self.native else None)
 
+    def _traced(self, given: Array, reversible: bool = False) -> Any:
+        from ..traced import TracedStep
 
-def _step(layout: Layout, dt: float, problem: Problem) -> Result:
-    given, masses = problem.motion, _harmless(problem.masses)
-    quaternion = unit(given.quaternion)
-    frame = frame_of(quaternion)
-    velocity, spin = (jnp.where(masses.moves, x, 0.0) for x in (given.velocity, given.angular_velocity))
-    momentum = to_world(frame, masses.inertia * to_local(frame, spin))
-    touches = jnp.zeros((layout.bodies**2, spin.shape[-1]))
-    state = _State(given.position, quaternion, velocity, momentum, problem.impulses, touches)
+        return TracedStep(self.layout, self._intervals)(given, reversible)
 
-    count = max(math.ceil(dt / MAX_SUBSTEP - 1e-4), 1)
-    duration = (dt if problem.dt is None else problem.dt) / count
-    # Reverse mode compiles sooner if it repeats a substep than if it stores the hundreds of arrays in one.
-    substep = jax.checkpoint(
-        partial(_substep, layout, duration, problem._replace(masses=masses)), prevent_cse=False
-    )
-    state = jax.lax.fori_loop(0, count, lambda _, state: substep(state), state)
+    def _native(self, given: Array) -> Any:
+        step = self._native_step
 
-    frame = frame_of(state.quaternion)
-    spin = to_world(frame, to_local(frame, state.momentum) / masses.inertia)
-    touches = state.touches.reshape(layout.bodies, layout.bodies, -1)
-    motion = Motion(state.position, state.quaternion, state.velocity, spin)
-    return Result(motion, state.impulses, touches + touches.swapaxes(0, 1) > 0)
+        def physics(given: Any, out: Any) -> None:
+            step(given, out)
 
-
-def _harmless(masses: Masses) -> Masses:
-    """The mass of a body that does not move may be anything, zero included."""
-    return masses._replace(
-        mass=jnp.where(masses.moves, masses.mass, 1.0),
-        inertia=jnp.where(masses.moves, masses.inertia, 1.0),
-        acceleration=jnp.where(masses.moves, masses.acceleration, 0.0),
-    )
-
-
-def _substep(layout: Layout, duration: Seconds, problem: Problem, state: _State) -> _State:
-    masses = problem.masses
-    frame = evaluated_once(frame_of(state.quaternion))
-    roots = jnp.sqrt(jnp.concatenate([jnp.broadcast_to(masses.mass, masses.inertia.shape), masses.inertia]))
-    mean = final = jnp.zeros_like(roots)
-
-    if layout.groups:
-        spin = to_local(frame, state.momentum) / masses.inertia
-        parts = _place(layout, problem.geometry, frame, state.position, state.velocity, to_world(frame, spin))
-        twist = roots * jnp.concatenate([state.velocity, spin])
-        speed = jax.lax.stop_gradient(length(twist) / roots[0])
-        bodies = Bodies(frame, masses.moves / roots, twist, masses.acceleration, speed)
-        mean, final, state = _collide(layout, duration, problem, parts, bodies, state)
-
-    def kicked(twist: Array, time: Seconds) -> tuple[Vector, Vector]:
-        velocity = state.velocity + time * masses.acceleration + twist[:3] / roots[:3]
-        return velocity, state.momentum + to_world(frame, twist[3:] * roots[3:])
-
-    mean_velocity, mean_momentum = kicked(mean, duration / 2)
-    velocity, momentum = kicked(final, duration)
-    return state._replace(
-        position=state.position + duration * mean_velocity,
-        quaternion=turn_freely(state.quaternion, mean_momentum, masses.inertia, duration),
-        velocity=velocity,
-        momentum=momentum,
-    )
-
-
-def _place(layout: Layout, geometry: Geometry, *bodies: Array) -> Parts:
-    """The parts, from the frame, centre, velocity and angular velocity of each body."""
-    frame, center, velocity, spin = take_all(bodies, layout.body)
-    hull = np.linalg.norm(layout.vertices, axis=0).max(axis=0)[:, None] * geometry.scale
-    hull_box = np.abs(layout.vertices).max(axis=1)[:, :, None]
-    shape = Shape(
-        position=to_world(frame, geometry.position),
-        frame=to_world(frame, geometry.frame.swapaxes(0, 1)).swapaxes(0, 1),
-        half=geometry.half,
-        disc=geometry.disc,
-        radius=geometry.radius,
-        scale=geometry.scale,
-        box=geometry.half + geometry.disc * constant([1, 1, 0], geometry.half) + hull_box * geometry.scale,
-        bound=length(jnp.concatenate([geometry.half, geometry.disc[None]])) + geometry.radius + hull,
-    )
-    return Parts(shape, center, velocity, spin)
-
-
-def _collide(
-    layout: Layout, duration: Seconds, problem: Problem, parts: Parts, bodies: Bodies, state: _State
-) -> tuple[Array, Array, _State]:
-    # A body that is struck may leave at twice the speed of the one that struck it.
-    fastest = (bodies.speed + duration * length(bodies.acceleration)).max(axis=0)
-    near = near_pairs(layout, parts, problem.geometry.present, 2 * duration * fastest)
-    sides = 1 if all(group.on_floor for group in layout.groups) else 2
-
-    def within(capacity: tuple[int, ...]) -> tuple[Array, Array, _State]:
-        contacts = find_contacts(
-            layout, capacity, parts, problem.material, problem.floor_material, near, duration
+        motion, *flags = self._results
+        results = (
+            jax.ShapeDtypeStruct(motion, given.dtype),
+            *(jax.ShapeDtypeStruct(shape, bool) for shape in flags),
         )
-        result = kicks(bodies, contacts, take(state.impulses, contacts.slot), duration, sides)
-        pair = contacts.a * layout.bodies + contacts.b
-        touches = state.touches + add_up(result.closed.astype(float), pair, layout.bodies**2)
-        impulses = add_up(result.impulses, contacts.slot, layout.slots)
-        return result.mean, result.final, state._replace(impulses=impulses, touches=touches)
+        return jax.vmap(host_function(physics, results, batched=True, in_place=True))(given)
 
-    needed = jnp.stack([pairs.any(axis=1).sum() for pairs in near])
-    too_small = (needed > np.array(layout.capacities)).any(axis=1)
-    return jax.lax.switch(too_small.sum(), [partial(within, capacity) for capacity in layout.capacities])
+    @cached_property
+    def _native_step(self) -> Any:
+        from ..native import NativeStep  # numba takes a while to import
+
+        return NativeStep(self.layout, self._intervals)

@@ -1,0 +1,146 @@
+"""The impulse physics as one kernel, compiled by numba. It is the same machine code for every world.
+
+Its work is in proportion to the contacts that exist. It computes in float64, takes one sample at a time, keeps nothing
+between calls and releases the GIL, so a sample's result depends on its own inputs alone.
+"""
+
+import functools
+import os
+import subprocess
+import sys
+import threading
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+
+import numba
+import numpy as np
+
+from ..layout import Layout
+from .compiler import ALIGNMENT, DIGEST
+from .kernel import SIGNATURE, step_batch
+
+# Work is counted in parts times intervals. Less than this takes less time to do than to hand to another thread.
+RUN = 256
+
+Results = tuple[np.ndarray, np.ndarray, np.ndarray]
+
+
+class NativeStep:
+    """Steps a batch of packed samples, on one thread for each core that other callers leave free."""
+
+    def __init__(self, layout: Layout, intervals: int) -> None:
+        self._intervals, self._floor = intervals, bool(layout.floor)
+        tables = [table for hull in layout.hulls for table in hull]
+        lengths = np.array([len(table) for table in tables])
+        ranges = np.column_stack([np.cumsum(lengths) - lengths, lengths]).reshape(-1, 6)
+        columns = layout.body, layout.kind, layout.corners, ranges, layout.hull_box, layout.hull_bound
+        self._parts = np.ascontiguousarray(np.column_stack(columns))
+        self._hulls = _aligned(np.pad(np.concatenate(tables), ((0, 0), (0, 1))))
+        self._run = max(RUN // (len(self._parts) * intervals), 1)
+        self._spare_memory: list[tuple[np.ndarray, int]] = []
+        self._compiling = prepare()
+
+    def __call__(self, given: np.ndarray, out: Results) -> None:
+        self._compiling.join()
+        count = len(out[0])
+        given = np.broadcast_to(given, (count, given.shape[1]))
+        _callers.add(threading.get_ident())
+        try:
+            threads = (
+                1 if count < 2 * self._run else min(max(_cores() // len(_callers), 1), count // self._run)
+            )
+            length = min(-(-count // (1 if threads == 1 else 4 * threads)), 16 * self._run)
+            runs = iter([slice(start, start + length) for start in range(0, count, length)])
+            futures = [_pool().submit(self._step, runs, given, out) for _ in range(threads - 1)]
+            try:
+                self._step(runs, given, out)
+            finally:
+                for future in futures:
+                    if not future.cancel():
+                        future.result()
+        finally:
+            _callers.discard(threading.get_ident())
+
+    def _step(self, runs: Iterator[slice], given: np.ndarray, out: Results) -> None:
+        try:
+            memory, room = self._spare_memory.pop()
+        except IndexError:
+            memory, room = np.empty(0, np.uint8), 8 * len(self._parts)
+        for run in runs:
+            samples, touched, on_floor = given[run].astype(np.float64, order="C"), out[1][run], out[2][run]
+            motion = np.empty(out[0][run].shape)
+            while True:
+                touched.fill(False)
+                on_floor.fill(False)
+                arrays = self._parts, self._hulls, samples, motion, touched, on_floor, memory
+                done, needed = step_batch(*arrays, room, self._intervals, self._floor)
+                if done == len(samples):
+                    break
+                if needed > len(memory):
+                    memory = np.empty(needed + ALIGNMENT, np.uint8)
+                else:
+                    room *= 2
+            out[0][run] = motion
+        self._spare_memory.append((memory, room))
+
+
+@functools.cache
+def prepare() -> threading.Thread:
+    """Load the kernel, or compile it, while the caller does other things. Join the thread before calling the kernel."""
+
+    def work() -> None:
+        if _compile_elsewhere():
+            step_batch.compile(SIGNATURE)
+
+    thread = threading.Thread(target=work)
+    thread.start()
+    return thread
+
+
+def _compile_elsewhere() -> bool:
+    """Compile in a subprocess: here numba would hold the GIL, and hide other threads' warnings meanwhile.
+
+    Tells whether the kernel is on disk. If not, it is compiled at its first call, where any error is seen.
+    """
+    folder = step_batch.stats.cache_path
+    done = (
+        folder
+        and Path(folder) / f"physics-{DIGEST:08x}-{numba.__version__}-{sys.implementation.cache_tag}.done"
+    )
+    if done and done.exists():
+        return True
+    print(
+        "worldmodel: compiling the physics kernel. This happens once, and takes under a minute.",
+        file=sys.stderr,
+    )
+    if done and sys.executable:
+        program = f"from {__name__}.kernel import *; step_batch.compile(SIGNATURE)"
+        paths = {"PYTHONPATH": os.pathsep.join(sys.path)}
+        with suppress(OSError, subprocess.CalledProcessError):
+            subprocess.run(
+                [sys.executable, "-c", program], env=os.environ | paths, capture_output=True, check=True
+            )
+            done.touch()
+            return True
+    return False
+
+
+def _aligned(array: np.ndarray) -> np.ndarray:
+    memory = np.empty(array.nbytes + ALIGNMENT, np.uint8)
+    aligned = memory[-memory.ctypes.data % ALIGNMENT :][: array.nbytes].view(array.dtype).reshape(array.shape)
+    aligned[:] = array
+    return aligned
+
+
+_callers: set[int] = set()
+
+
+@functools.cache
+def _pool() -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(max(_cores() - 1, 1), "physics")
+
+
+def _cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -1,8 +1,0 @@
-"""The pipelines that come with brax: mjx, spring, positional and generalized."""
-
-import contextlib
-import io
-
-# On import, mjx prints notes about an optional back end that we do not use.
-with contextlib.redirect_stdout(io.StringIO()):
-    import brax.mjx.pipeline  # noqa: F401
