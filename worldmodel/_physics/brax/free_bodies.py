@@ -127,4 +127,4 @@ def _check_supported(name: str, bodies: Sequence[Body]) -> None:
     if name == "spring" and sum(not isinstance(body.shape, Sphere) for body in bodies) > 1:
         fault = "often gains energy, or explodes, when two bodies that are not spheres collide"
     if fault:
-        warnings.warn(f"physics={name!r} {fault}. 'impulse' and 'mjx' do not.", stacklevel=6)
+        warnings.warn(f"physics={name!r} {fault}. 'impulse' and 'mjx' do not.", stacklevel=7)

@@ -78,21 +78,15 @@ class TracedStep:
     ) -> tuple[Array, Array, Array]:
         """The motion, which bodies touched each other, and which the floor.
 
-        Reverse mode needs a loop of fixed length. With `reversible` it gets one, and skips the substeps that are spare.
+        Only with `reversible` does it have a reverse-mode derivative, and only without it a forward-mode one.
         """
-        constants, state = jax.vmap(self._unpack)(given)
-
+        _, state = jax.vmap(self._unpack)(given)
         most = REVERSIBLE_SUBSTEPS if reversible else MAX_SUBSTEPS
 
-        def substep(state: _State) -> _State:
-            return jax.vmap(where)(
-                state.going, jax.vmap(partial(self._substep, most))(constants, state), state
-            )
-
-        # Reverse mode compiles sooner if it repeats a substep than if it stores the hundreds of arrays in one.
-        @partial(jax.checkpoint, prevent_cse=False)
-        def substep_if_needed(state: _State) -> _State:
-            return jax.lax.cond(state.going.any(), substep, lambda state: state, state)
+        def substep(given: Array, state: _State) -> _State:
+            constants, _ = jax.vmap(self._unpack)(given)
+            after = jax.vmap(partial(self._substep, most))(constants, state)
+            return jax.vmap(where)(state.going, after, state)
 
         def interval(_: Array, state: _State) -> _State:
             zeros = jnp.zeros_like(state.left)
@@ -103,9 +97,7 @@ class TracedStep:
                 rounds=zeros,
                 going=zeros == 0,
             )
-            if reversible:
-                return jax.lax.fori_loop(0, most, lambda _, state: substep_if_needed(state), state)
-            return jax.lax.while_loop(lambda state: state.going.any(), substep, state)
+            return (_reversible_loop if reversible else _loop)(substep, given, state)
 
         poses, twists, *_, touched = jax.lax.fori_loop(0, self._intervals, interval, state)[:5]
         columns = poses.position, poses.quaternion.w[..., None], poses.quaternion.v, *twists
@@ -169,6 +161,9 @@ class TracedStep:
         poses, twists = where(
             moves, jax.vmap(move)(bodies, state.poses, mean, corrections), (state.poses, twists)
         )
+        unfinished = (duration < state.left) | bool(
+            self._collider.size
+        )  # without contacts there is no step 3
         return state._replace(
             poses=poses,
             twists=twists,
@@ -176,8 +171,47 @@ class TracedStep:
             last=jnp.where(moves, duration, state.last),
             fresh=moves,
             rounds=state.rounds + 1,
-            going=(moves | bounced) & (state.rounds < most - 1),
+            going=(bounced | (moves & unfinished)) & (state.rounds < most - 1),
         )
+
+
+def _loop(substep: Callable[..., _State], given: Array, state: _State) -> _State:
+    return jax.lax.while_loop(lambda state: state.going.any(), partial(substep, given), state)
+
+
+def _stored_loop(substep: Callable[..., _State], given: Array, state: _State) -> tuple[_State, Any]:
+    """Also gives the state before each substep, and how many there were."""
+
+    def forward(carry: tuple[_State, _State, Array]) -> tuple[_State, _State, Array]:
+        state, history, count = carry
+        history = jax.tree.map(lambda stored, x: stored.at[count].set(x), history, state)
+        return substep(given, state), history, count + 1
+
+    history = jax.tree.map(lambda x: jnp.zeros((REVERSIBLE_SUBSTEPS, *x.shape), x.dtype), state)
+    start = state, history, jnp.zeros((), int)
+    state, history, count = jax.lax.while_loop(lambda carry: carry[0].going.any(), forward, start)
+    return state, (given, history, count)
+
+
+def _backward_loop(substep: Callable[..., _State], stored: Any, cotangent: _State) -> tuple[Array, _State]:
+    """JAX reverses only loops of fixed length, which would spend most of their time on spare substeps."""
+    given, history, count = stored
+
+    def smooth(state: _State) -> dict[str, Any]:
+        return {name: getattr(state, name) for name in ("poses", "twists", "left", "last")}
+
+    def backward(done: Array, totals: tuple[Array, Any]) -> tuple[Array, Any]:
+        state = take(history, count - 1 - done)
+        _, pull = jax.vjp(lambda given, x: smooth(substep(given, state._replace(**x))), given, smooth(state))
+        of_given, of_state = pull(totals[1])
+        return totals[0] + of_given, of_state
+
+    of_given, of_state = jax.lax.fori_loop(0, count, backward, (jnp.zeros_like(given), smooth(cotangent)))
+    return of_given, _State(**dict.fromkeys(_State._fields) | of_state)
+
+
+_reversible_loop = jax.custom_vjp(_loop, nondiff_argnums=(0,))
+_reversible_loop.defvjp(_stored_loop, _backward_loop)
 
 
 class _Contacts:
