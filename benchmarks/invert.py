@@ -95,7 +95,7 @@ def compare(draws, truth, slack=0.0):
 
 def run(options, bodies, frames, count, policy=None, twins=()):
     episode, in_view = episode_of(bodies, policy)
-    rows = []
+    rows, world = [], wm.World(bodies)
     for index, truth in truths(episode, options, count):
         posterior, raised, seconds = solve(episode, truth["depth"][:frames], index)
         draws, seen, found = posterior.draws["position"].copy(), in_view(truth, frames), posterior.diagnostics
@@ -108,7 +108,12 @@ def run(options, bodies, frames, count, policy=None, twins=()):
             draws[:, twins] = np.where(
                 (crossed < straight)[:, None, None], draws[:, twins[::-1]], draws[:, twins]
             )
-            swapped = (crossed < straight).mean()
+            # `separate` lifts bodies in their order. Where that tells the twins apart, one way round is rare.
+            order = np.arange(len(bodies))
+            order[twins] = twins[::-1]
+            other_way = world.separate(world.scene(truth["poses"][order])).position[order]
+            if np.allclose(other_way, truth["position"], atol=1e-5):
+                swapped = (crossed < straight).mean()
         right, covered, errors = compare(draws[:, seen], truth["position"][seen], 1e-3)
         grip = compare(posterior.draws["friction"], truth["friction"])
         right = right.all() and grip[0] and not raised
@@ -141,7 +146,8 @@ def run(options, bodies, frames, count, policy=None, twins=()):
         f"median {np.median(steps):,.0f} steps in {np.median(seconds):.1f} s; mean {np.mean(steps):,.0f} steps"
     )
     if twins:
-        print(f"twins both ways round in {np.sum(np.abs(np.array(swapped) - 0.5) < 0.4)} of {len(rows)}")
+        both, alike = np.sum(np.abs(np.array(swapped) - 0.5) < 0.4), np.isfinite(swapped).sum()
+        print(f"twins both ways round in {both} of the {alike} that `separate` treats alike")
     return episode, np.median(np.divide(seconds, steps))
 
 
