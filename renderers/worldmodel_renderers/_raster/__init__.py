@@ -12,10 +12,10 @@ from contextlib import contextmanager
 
 import numpy as np
 
+from .._numba import prepare
 from .._protocol import Images, Setup, View, empty_views, pick
 from ..shapes import Sphere
 from ..shapes._base import tessellate
-from .compiler import prepare
 from .frames import draw_frames
 from .shading import shade_frames
 from .tables import Bodies, Canvas, Lens, Paint, Scratch

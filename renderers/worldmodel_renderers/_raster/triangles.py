@@ -9,7 +9,6 @@ Two triangles evaluate their shared edge to exactly opposite values, so they lea
 """
 
 import numpy as np
-from numba.cpython.unsafe.numbers import trailing_zeros
 
 from .._formulas import (
     ONE,
@@ -26,6 +25,7 @@ from .._formulas import (
     rotate,
     times,
 )
+from .._numba import trailing_zeros
 from .compiler import inlined, inner, xp
 from .solids import pixels_between, wins
 from .tables import BLOCK, Bodies, Canvas, Lens, MeshScratch

@@ -6,20 +6,17 @@ between calls and releases the GIL, so a sample's result depends on its own inpu
 
 import functools
 import os
-import subprocess
-import sys
 import threading
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
-from pathlib import Path
 
-import numba
 import numpy as np
 
+from worldmodel_renderers import _numba
+
 from ..layout import Layout
-from .compiler import ALIGNMENT, DIGEST
-from .kernel import SIGNATURE, step_batch
+from .compiler import ALIGNMENT
+from .kernel import step_batch
 
 # Work is counted in parts times intervals. Less than this takes less time to do than to hand to another thread.
 RUN = 256
@@ -86,45 +83,13 @@ class NativeStep:
         self._spare_memory.append((memory, room))
 
 
-@functools.cache
 def prepare() -> threading.Thread:
-    """Load the kernel, or compile it, while the caller does other things. Join the thread before calling the kernel."""
-
-    def work() -> None:
-        if _compile_elsewhere():
-            step_batch.compile(SIGNATURE)
-
-    thread = threading.Thread(target=work)
-    thread.start()
-    return thread
-
-
-def _compile_elsewhere() -> bool:
-    """Compile in a subprocess: here numba would hold the GIL, and hide other threads' warnings meanwhile.
-
-    Tells whether the kernel is on disk. If not, it is compiled at its first call, where any error is seen.
-    """
-    folder = step_batch.stats.cache_path
-    done = (
-        folder
-        and Path(folder) / f"physics-{DIGEST:08x}-{numba.__version__}-{sys.implementation.cache_tag}.done"
-    )
-    if done and done.exists():
-        return True
-    print(
+    """Compile the kernel, if need be, while the caller does other things. Join the thread before calling it."""
+    return _numba.prepare(
+        step_batch,
+        f"from {__name__}.kernel import *; step_batch.compile(SIGNATURE)",
         "worldmodel: compiling the physics kernel. This happens once, and takes under a minute.",
-        file=sys.stderr,
     )
-    if done and sys.executable:
-        program = f"from {__name__}.kernel import *; step_batch.compile(SIGNATURE)"
-        paths = {"PYTHONPATH": os.pathsep.join(sys.path)}
-        with suppress(OSError, subprocess.CalledProcessError):
-            subprocess.run(
-                [sys.executable, "-c", program], env=os.environ | paths, capture_output=True, check=True
-            )
-            done.touch()
-            return True
-    return False
 
 
 def _aligned(array: np.ndarray) -> np.ndarray:

@@ -6,12 +6,10 @@ It uses numba's private API, so check it before raising numba's upper bound in p
 import inspect
 import operator
 import typing
-import zlib
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
-import numba
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
@@ -32,6 +30,8 @@ from numba.extending import (
     register_model,
 )
 
+from worldmodel_renderers._numba import entry_points
+
 from .. import formulas
 from ..formulas import bodies, contacts, operations, packing, points, separation, shapes, timing, vectors
 
@@ -50,19 +50,9 @@ inlined = register_jitable(forceinline=True, **OPTIONS)
 _SOURCES = [
     path for folder in (formulas.__file__, __file__) for path in sorted(Path(folder).parent.glob("*.py"))
 ]
-DIGEST = zlib.crc32(b"".join(path.read_bytes() for path in _SOURCES))
+kernel = entry_points(_SOURCES, OPTIONS)
 
 ALIGNMENT = 64  # bytes
-
-
-def kernel(function: Callable[..., Any]) -> Any:
-    """Compile an entry point that releases the GIL, and keep it on disk where there is a place to."""
-    # numba notices changes to a function's own file only. The name keys its cache, so let it cover the rest.
-    function.__qualname__ += f"_{DIGEST:08x}"
-    try:
-        return numba.njit(function, nogil=True, cache=True, **OPTIONS)
-    except RuntimeError:
-        return numba.njit(function, nogil=True, **OPTIONS)
 
 
 class _VectorType(types.Type):
