@@ -72,3 +72,8 @@ def _compile_once(kernel: Any, program: str, notice: str) -> None:
                 [sys.executable, "-c", program], env=os.environ | paths, capture_output=True, check=True
             )
             done.touch()
+
+
+def cores() -> int:
+    """How many this process may use."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

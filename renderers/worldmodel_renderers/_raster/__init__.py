@@ -4,7 +4,6 @@ Primitives are ray cast exactly and meshes are rasterised, straight into the cal
 state and release the GIL, so any number of threads may call at once.
 """
 
-import os
 import threading
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -12,7 +11,7 @@ from contextlib import contextmanager
 
 import numpy as np
 
-from .._numba import prepare
+from .._numba import cores, prepare
 from .._protocol import Images, Setup, View, empty_views, pick
 from ..shapes import Sphere
 from ..shapes._base import tessellate
@@ -38,7 +37,7 @@ class Raster:
         self._setup, self._lens, self._bodies = setup, Lens.of(setup), Bodies.of(setup.shapes)
         self._shaded = "rgb" in setup.channels or "normals" in setup.channels
         self._paint = Paint.of(setup.shapes) if self._shaded else None
-        self._threads = threads or _cores()
+        self._threads = threads or cores()
         self._pool = ThreadPoolExecutor(max(self._threads - 1, 1), "raster")
         self._spare_scratch: list[Scratch] = []
         work = setup.width * setup.height * (4 if self._shaded else 1) + 10 * len(self._bodies.faces)
@@ -50,7 +49,7 @@ class Raster:
         if self._compiling is not None:
             self._compiling.join()
         with _drawing() as callers:
-            threads = max(min(self._threads, _cores() // callers, frames // self._run), 1)
+            threads = max(min(self._threads, cores() // callers, frames // self._run), 1)
             runs = self._runs(frames, threads)
             futures = [self._pool.submit(self._draw, runs, views, out) for _ in range(threads - 1)]
             try:
@@ -121,7 +120,3 @@ def _drawing() -> Iterator[int]:
         yield len(_callers)
     finally:
         _callers.discard(threading.get_ident())
-
-
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

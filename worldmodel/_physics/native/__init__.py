@@ -5,7 +5,6 @@ between calls and releases the GIL, so a sample's result depends on its own inpu
 """
 
 import functools
-import os
 import threading
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -46,7 +45,9 @@ class NativeStep:
         _callers.add(threading.get_ident())
         try:
             threads = (
-                1 if count < 2 * self._run else min(max(_cores() // len(_callers), 1), count // self._run)
+                1
+                if count < 2 * self._run
+                else min(max(_numba.cores() // len(_callers), 1), count // self._run)
             )
             length = min(-(-count // (1 if threads == 1 else 4 * threads)), 16 * self._run)
             runs = iter([slice(start, start + length) for start in range(0, count, length)])
@@ -104,8 +105,4 @@ _callers: set[int] = set()
 
 @functools.cache
 def _pool() -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(max(_cores() - 1, 1), "physics")
-
-
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return ThreadPoolExecutor(max(_numba.cores() - 1, 1), "physics")
