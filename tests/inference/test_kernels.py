@@ -131,3 +131,12 @@ def test_darting_keeps_its_target_whatever_the_archive(draws):
     end, _ = jax.lax.scan(sweep, start, (jax.random.split(jax.random.key(1), len(blocks)), blocks))
     assert (end != start)[:, :21].mean(axis=0).min() > 0.3
     assert stats.ks_2samp(features(end), features(exact), method="asymp").pvalue.min() > 1e-4
+
+
+def test_a_coordinate_is_named_by_its_site_and_item():
+    assert [SPACE.name(each) for each in (8, 24, 27, 29)] == [
+        "'poses'[1]",
+        "'kicks'[1, 1]",
+        "'rate'",
+        "'face'",
+    ]

@@ -91,7 +91,7 @@ class Space:
 
     def name(self, coordinate: int) -> str:
         """The site that holds a coordinate, and which item of it."""
-        site, at = next((site, at) for site, at in self._sites if coordinate in at)
+        site, at = next((site, at) for site, at in self._sites if np.any(at == coordinate))
         index = np.argwhere(at == coordinate)[0][: at.ndim - (site.kind == "pose")].tolist()
         return f"{site.name!r}{index or ''}"
 
