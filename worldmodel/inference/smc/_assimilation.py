@@ -185,13 +185,14 @@ class Assimilation:
     def _merge(self) -> None:
         """Let every island jump between the modes that have been found, and then move within them."""
         old = self._states()
-        stats = self._statistics([*old, *self.searches])
+        populations = [*old, *self.searches]
+        stats = self._statistics(populations)
         best = max(each.score for each in stats)
         kept = [i for i, each in enumerate(stats) if i < len(old) or each.score > best - 2 * CLEAR_GAP]
         kept = [i for i in kept if stats[i].score > -np.inf]
         if len(kept) < 2:
             return
-        pooled = np.vstack([[*old, *self.searches][i].particles.point for i in kept])
+        pooled = np.vstack([populations[i].particles.point for i in kept])
         archive = self.rng.choice(pooled, ARCHIVE, replace=len(pooled) < ARCHIVE)
         distances = Diagnosis.of([[stats[i]] for i in kept], self.time, self.plan.length).distances[:-1]
         blocks = self.runner.sampler.space.blocks_around(np.flatnonzero(distances >= 1))

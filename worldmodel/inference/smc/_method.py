@@ -49,7 +49,7 @@ KERNELS = (
 )
 MAX_PARTICLES = 10_000_000
 MAX_RETRIES = 20
-SMALLEST_ISLAND = 32  # which is also how many samples the default physics steps at once
+SMALLEST_ISLAND = 32
 # The autocorrelations at which moves stop, after a stage and at the end. Images are costly, so they get fewer moves.
 IMAGE_CORRELATIONS, CORRELATIONS = (0.4, 0.2), (0.1, 0.03)
 CHUNK_NUMBERS = 2**18  # observed numbers in one step of one chunk
