@@ -16,3 +16,9 @@ def test_projection_is_opencvs_and_unproject_undoes_it():
     np.testing.assert_allclose(camera.unproject(*pixels.T) * points[:, 2:], points, atol=1e-12)
     there_and_back = jax.jit(lambda points: camera.unproject(*camera.project(points).T))(points)
     np.testing.assert_allclose(there_and_back, points / points[:, 2:], atol=1e-6)
+
+
+def test_a_resized_camera_is_one_that_was_made_at_that_size():
+    large, small = (wm.Camera.look_at((1, 2, 3), (0, 0, 0), 16 * side, 12 * side) for side in (10, 3))
+    points = np.random.default_rng(0).uniform((-1, -1, 1), (1, 1, 3), (20, 3))
+    np.testing.assert_allclose(large.resized(48, 36).project(points), small.project(points), atol=1e-12)

@@ -3,7 +3,7 @@
 import math
 import warnings
 from collections.abc import Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any, Self
 
 import jax
@@ -23,7 +23,8 @@ class Camera:
     """A pinhole camera in OpenCV's convention: x right, y down, z forward.
 
     The centre of the pixel in row i, column j is at u = j, v = i, so a calibration from OpenCV or BOP drops
-    in unchanged. `pose` is camera-to-world. It sees depths from `near` to `far` metres.
+    in unchanged. `pose` is camera-to-world. It sees depths from `near` to `far` metres. With `mount`, the
+    body of that name carries it, and `pose` is in the body's frame.
     """
 
     width: int
@@ -36,6 +37,7 @@ class Camera:
     _: KW_ONLY
     near: float = 0.01
     far: float = 100.0
+    mount: str | None = None
 
     def __post_init__(self) -> None:
         # Plain Python values keep a camera hashable, and so usable as a static argument.
@@ -88,6 +90,13 @@ class Camera:
         height = checks.count("height", height, MAX_IMAGE_SIDE)
         focal = height / 2 / math.tan(math.radians(fov) / 2)
         return cls(width, height, focal, focal, (width - 1) / 2, (height - 1) / 2, pose, near=near, far=far)
+
+    def resized(self, width: int, height: int) -> Self:
+        """The same view in another number of pixels."""
+        x = checks.count("width", width, MAX_IMAGE_SIDE) / self.width
+        y = checks.count("height", height, MAX_IMAGE_SIDE) / self.height
+        cx, cy = (self.cx + 0.5) * x - 0.5, (self.cy + 0.5) * y - 0.5
+        return replace(self, width=width, height=height, fx=self.fx * x, fy=self.fy * y, cx=cx, cy=cy)
 
     def project(self, points: Any) -> Any:
         """The pixel coordinates u, v (..., 2) of points (..., 3) in the camera's frame, in NumPy or JAX as given."""

@@ -47,7 +47,7 @@ def renderer(
         backend: "raster", "jax", "pyrender", another installed name, "module:name", or your own class or
             function. "auto" chooses for the device. `worldmodel renderers` lists those that are installed.
         channels: The images that a `Frame` will hold.
-        mount: The name of a body that carries the camera. Camera poses are then in that body's frame.
+        mount: The name of a body that carries the camera, in place of `camera.mount`.
         window: Draw only this many rows and columns of the image, from the `corner` given with each scene.
         max_triangles: Draw a simplified copy of any mesh that has more triangles.
         gradients_from: A differentiable renderer of the same world and camera, whose gradients this one uses.
@@ -67,7 +67,7 @@ def renderer(
     name, backend = name_of(backend), find(backend)
     check_options(backend, options)
     traits = Traits.of(backend)
-    size = _window_size(camera, window)
+    size, mount = _window_size(camera, window), camera.mount if mount is None else mount
     if mount is not None and mount not in world.names:
         raise ValueError(
             f"there is no body {mount!r} to mount the camera on. {checks.choices(mount, world.names)}"
