@@ -92,6 +92,7 @@ def _diagnostics(islands: Islands, points: np.ndarray) -> dict[str, Any]:
     return {
         "method": "SMC",
         "particles": count,
+        "islands": islands.plan.islands,
         "effective_size": float(effective),
         "distinct": distinct,
         "acceptance": sum(moved) / len(moved) if moved else None,
