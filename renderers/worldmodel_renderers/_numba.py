@@ -1,4 +1,4 @@
-"""Numba kernels that are compiled once for an install, and loaded in the background.
+"""Numba kernels: compiled once for an install, loaded in the background, and run on every free core.
 
 It uses numba's private API, so check it before raising numba's upper bound in pyproject.toml.
 """
@@ -9,7 +9,8 @@ import subprocess
 import sys
 import threading
 import zlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,8 @@ from typing import Any
 import numba
 from numba.core.compiler_lock import global_compiler_lock
 from numba.cpython.unsafe.numbers import trailing_zeros as trailing_zeros
+
+_callers: set[int] = set()  # the threads that are inside `in_parallel`
 
 
 def entry_points(sources: Iterable[Path], options: dict[str, Any]) -> Callable[[Callable[..., Any]], Any]:
@@ -77,3 +80,43 @@ def _compile_once(kernel: Any, program: str, notice: str) -> None:
 def cores() -> int:
     """How many this process may use."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def in_parallel(
+    work: Callable[[Iterator[slice]], None],
+    count: int,
+    *,
+    least: int,
+    longest: int | None = None,
+    threads: int | None = None,
+) -> None:
+    """Split a batch of `count` items between this thread and the cores that other callers leave free.
+
+    Args:
+        work: Is called once on each thread, and takes slices of the batch from a shared iterator until none is left.
+        least: How many items repay handing them to another thread.
+        longest: The most items in one slice.
+        threads: The most threads to use.
+    """
+    _callers.add(threading.get_ident())
+    try:
+        useful = min(count // least, threads or count)
+        used = max(min(useful, cores() // len(_callers)), 1) if useful > 1 else 1
+        # Several slices for each thread even out the load.
+        length = max(min(-(-count // (1 if used == 1 else 4 * used)), longest or count), 1)
+        slices = iter([slice(start, start + length) for start in range(0, count, length)])
+        helpers = [_pool(os.getpid()).submit(work, slices) for _ in range(used - 1)]
+        try:
+            work(slices)
+        finally:
+            for helper in helpers:
+                if not helper.cancel():
+                    helper.result()
+    finally:
+        _callers.discard(threading.get_ident())
+
+
+@functools.cache
+def _pool(process: int) -> ThreadPoolExecutor:
+    """Threads last from call to call, but do not survive a fork."""
+    return ThreadPoolExecutor(max(cores() - 1, 1), "worldmodel-kernel")

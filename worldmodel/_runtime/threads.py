@@ -17,6 +17,8 @@ from typing import Any, TypeVar
 
 import jax
 
+from worldmodel_renderers._numba import cores
+
 from .host_errors import original_errors
 
 POLL_SECONDS = 0.1
@@ -40,8 +42,7 @@ def worker_count(devices: Sequence[Any]) -> int:
     """How many threads keep these devices busy."""
     if devices[0].platform != "cpu":
         return 2  # one copies results or renders on the host while the other computes
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return max(1, cores // len(devices))
+    return max(1, cores() // len(devices))
 
 
 def map_in_order(

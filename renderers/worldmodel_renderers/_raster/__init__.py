@@ -6,12 +6,10 @@ state and release the GIL, so any number of threads may call at once.
 
 import threading
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 
 import numpy as np
 
-from .._numba import cores, prepare
+from .._numba import in_parallel, prepare
 from .._protocol import Images, Setup, View, empty_views, pick
 from ..shapes import Sphere
 from ..shapes._base import tessellate
@@ -37,41 +35,27 @@ class Raster:
         self._setup, self._lens, self._bodies = setup, Lens.of(setup), Bodies.of(setup.shapes)
         self._shaded = "rgb" in setup.channels or "normals" in setup.channels
         self._paint = Paint.of(setup.shapes) if self._shaded else None
-        self._threads = threads or cores()
-        self._pool = ThreadPoolExecutor(max(self._threads - 1, 1), "raster")
+        self._threads = threads
         self._spare_scratch: list[Scratch] = []
         work = setup.width * setup.height * (4 if self._shaded else 1) + 10 * len(self._bodies.faces)
         self._run = max(RUN // work, 1)
         self._compiling = self._compile_ahead()  # while the caller traces and compiles its JAX program
 
     def render_batch(self, views: View, out: Images) -> None:
-        frames = len(views.pose)
         if self._compiling is not None:
             self._compiling.join()
-        with _drawing() as callers:
-            threads = max(min(self._threads, cores() // callers, frames // self._run), 1)
-            runs = self._runs(frames, threads)
-            futures = [self._pool.submit(self._draw, runs, views, out) for _ in range(threads - 1)]
-            try:
-                self._draw(runs, views, out)
-            finally:
-                for future in futures:
-                    if not future.cancel():
-                        future.result()
-
-    def close(self) -> None:
-        self._pool.shutdown()
+        in_parallel(
+            lambda runs: self._draw(runs, views, out),
+            len(views.pose),
+            least=self._run,
+            # A long run draws still bodies only once, but shading should find the run's images still in the cache.
+            longest=max(self._run, 4) if self._shaded else None,
+            threads=self._threads,
+        )
 
     def _compile_ahead(self) -> threading.Thread | None:
         kind = "rgb" if self._shaded else "depth", len(self._bodies.faces) > 0
         return prepare(draw_frames, f"import {__name__} as raster; raster._Compiling{kind!r}")
-
-    def _runs(self, frames: int, threads: int) -> Iterator[slice]:
-        """Slices of the batch for the threads: long, to draw still bodies once, but enough to balance the load."""
-        length = -(-frames // (1 if threads == 1 else 4 * threads))
-        if self._shaded:  # the second pass should find the first one's images still in the cache
-            length = min(length, max(self._run, 4))
-        return iter([slice(start, start + length) for start in range(0, frames, max(length, 1))])
 
     def _draw(self, runs: Iterator[slice], views: View, out: Images) -> None:
         size = self._setup.height, self._setup.width
@@ -109,14 +93,3 @@ class _Compiling(Raster):
 
 
 _NO_NORMALS, _NO_RGB = np.empty((0, 0, 0, 3), np.float32), np.empty((0, 0, 0, 3), np.uint8)
-_callers: set[int] = set()
-
-
-@contextmanager
-def _drawing() -> Iterator[int]:
-    """Count this thread among those drawing with any `Raster`, and give their number."""
-    _callers.add(threading.get_ident())
-    try:
-        yield len(_callers)
-    finally:
-        _callers.discard(threading.get_ident())

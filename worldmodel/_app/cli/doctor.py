@@ -37,10 +37,10 @@ def doctor() -> int:
 def _report_devices() -> bool:
     import jax
 
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    print(
-        f"  host: {cores} cores, {_size(os.sysconf('SC_PAGE_SIZE') * os.sysconf('SC_PHYS_PAGES'))} of memory"
-    )
+    from worldmodel_renderers._numba import cores
+
+    memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    print(f"  host: {cores()} cores, {_size(memory)} of memory")
     try:
         devices = jax.local_devices()
     except (RuntimeError, AssertionError) as error:
@@ -48,14 +48,14 @@ def _report_devices() -> bool:
         return False
     healthy = True
     for device in devices:
-        memory = (device.memory_stats() or {}).get("bytes_limit")
+        limit = (device.memory_stats() or {}).get("bytes_limit")
         try:
             total = jax.jit(lambda x: x.sum())(jax.device_put(jax.numpy.arange(4), device))
             state = "works" if total == 6 else f"adds 0 + 1 + 2 + 3 to {total}"
         except RuntimeError as error:
             state = f"cannot compute: {error}"
         healthy &= state == "works"
-        print(f"  {device}: {device.device_kind}{f', {_size(memory)}' if memory else ''}, {state}")
+        print(f"  {device}: {device.device_kind}{f', {_size(limit)}' if limit else ''}, {state}")
     if devices[0].platform == "cpu" and shutil.which("nvidia-smi"):
         advice = (
             "check the driver, JAX_PLATFORMS and CUDA_VISIBLE_DEVICES"

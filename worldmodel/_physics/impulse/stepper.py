@@ -111,6 +111,6 @@ class Stepper:
 
     @cached_property
     def _native_step(self) -> Any:
-        from ..native import NativeStep  # numba takes a while to import
+        from ..native import NativeStep  # a GPU never needs it
 
         return NativeStep(self.layout, self._intervals)

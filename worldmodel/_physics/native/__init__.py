@@ -4,10 +4,8 @@ Its work is in proportion to the contacts that exist. It computes in float64, ta
 between calls and releases the GIL, so a sample's result depends on its own inputs alone.
 """
 
-import functools
 import threading
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
@@ -42,24 +40,9 @@ class NativeStep:
         self._compiling.join()
         count = len(out[0])
         given = np.broadcast_to(given, (count, given.shape[1]))
-        _callers.add(threading.get_ident())
-        try:
-            threads = (
-                1
-                if count < 2 * self._run
-                else min(max(_numba.cores() // len(_callers), 1), count // self._run)
-            )
-            length = min(-(-count // (1 if threads == 1 else 4 * threads)), 16 * self._run)
-            runs = iter([slice(start, start + length) for start in range(0, count, length)])
-            futures = [_pool().submit(self._step, runs, given, out) for _ in range(threads - 1)]
-            try:
-                self._step(runs, given, out)
-            finally:
-                for future in futures:
-                    if not future.cancel():
-                        future.result()
-        finally:
-            _callers.discard(threading.get_ident())
+        _numba.in_parallel(
+            lambda runs: self._step(runs, given, out), count, least=self._run, longest=16 * self._run
+        )
 
     def _step(self, runs: Iterator[slice], given: np.ndarray, out: Results) -> None:
         try:
@@ -98,11 +81,3 @@ def _aligned(array: np.ndarray) -> np.ndarray:
     aligned = memory[-memory.ctypes.data % ALIGNMENT :][: array.nbytes].view(array.dtype).reshape(array.shape)
     aligned[:] = array
     return aligned
-
-
-_callers: set[int] = set()
-
-
-@functools.cache
-def _pool() -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(max(_numba.cores() - 1, 1), "physics")

@@ -47,8 +47,8 @@ OPTIONS: dict[str, Any] = {
 inner = register_jitable(**OPTIONS)
 inlined = register_jitable(forceinline=True, **OPTIONS)
 
-_SOURCES = [
-    path for folder in (formulas.__file__, __file__) for path in sorted(Path(folder).parent.glob("*.py"))
+_SOURCES = [  # no `__init__.py` holds compiled code
+    path for folder in (formulas.__file__, __file__) for path in sorted(Path(folder).parent.glob("[!_]*.py"))
 ]
 kernel = entry_points(_SOURCES, OPTIONS)
 
