@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 from flax import struct
 
-from ._physics import mujoco  # noqa: F401  # imports brax without its chatter
+from ._physics.mujoco import mjx_steps  # noqa: F401  # imports brax without its chatter
 
 # isort: split
 from brax import base, contact, kinematics

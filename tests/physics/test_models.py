@@ -103,7 +103,7 @@ def test_a_urdf_gets_motors_with_their_limits_and_per_sample_mass(tmp_path):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("<mujoco><worldbody>", "no element found: line 1"),
+        ("<mujoco><worldbody>", "XML"),
         ("<sdf/>", "starts with <sdf>"),
         ("<mujoco><worldbody><geom size='1'/></worldbody></mujoco>", "no joint"),
         ("<mujoco><worldbody><geom sise='1'/></worldbody></mujoco>", "sise"),
@@ -123,5 +123,5 @@ def test_a_replaced_world_steps_with_its_new_values(tmp_path):
     after = world.step(world.scene())
     np.testing.assert_allclose(after.velocity, [[0, 0, -2 * 0.2]], atol=1e-5)
     assert (loaded.dt, loaded.gravity, loaded.floor) == (0.04, (0, 0, -9.81), True)
-    with pytest.raises(ValueError, match="physics='mjx' only"):
+    with pytest.raises(ValueError, match="physics='mujoco' or 'mjx'"):
         dataclasses.replace(loaded, physics="impulse")

@@ -26,8 +26,11 @@ MOTION = (
     "touched_floor",
     "joint_position",
     "joint_velocity",
+    "contact_force",
+    "activation",
+    "sensor_data",
+    "warm_start",
 )
-FIELDS = tuple(field.name for field in fields(Scene) if field.name not in ("solver", "names"))
 
 Carry = TypeVar("Carry")
 
@@ -63,8 +66,8 @@ def rollout(step: Callable[[Carry, Array], Carry], scene: Carry, steps: int) -> 
     with announced(Rollout(step, scene, checks.count("steps", steps, MAX_STEPS))) as (step, scene, steps):
         last, rows, varies = loop(recorded_step, scene, steps)
     if rows is not None:
-        stacked = tuple(name for name in FIELDS if name in MOTION or getattr(varies, name))
-        constants = {name: getattr(rows, name)[0] for name in FIELDS if name not in stacked}
+        stacked = tuple(name for name in _arrays(rows) if name in MOTION or getattr(varies, name))
+        constants = {name: getattr(rows, name)[0] for name in _arrays(rows) if name not in stacked}
         _send(Span(rows.replace(**constants), steps, stacked))
     return last
 
@@ -122,7 +125,7 @@ class Scenes(Messenger):
                 for span in self.spans
             )
 
-        changing = [name for name in FIELDS if not constant(name)]
+        changing = [name for name in _arrays(first) if not constant(name)]
         return first.replace(
             **{name: jnp.concatenate([span.rows(name) for span in self.spans]) for name in changing}
         )
@@ -131,6 +134,12 @@ class Scenes(Messenger):
 def first_scene(tree: Any) -> Scene | None:
     leaves = jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, Scene))
     return next((leaf for leaf in leaves if isinstance(leaf, Scene)), None)
+
+
+def _arrays(scene: Scene) -> list[str]:
+    """The names of the fields that hold arrays."""
+    names = (field.name for field in fields(Scene) if field.name != "solver" and not field.metadata)
+    return [name for name in names if getattr(scene, name) is not None]
 
 
 def _send(span: Span) -> None:

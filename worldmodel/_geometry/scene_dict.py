@@ -10,7 +10,7 @@ from jax.typing import ArrayLike
 
 from .scene import Scene
 
-# The number of axes that each of a body's values has at one moment.
+# The number of axes that each of a body's values has at one moment. The last three may be missing.
 AXES = {
     "position": 1,
     "quaternion": 1,
@@ -26,17 +26,30 @@ AXES = {
     "color": 1,
     "touched": 1,
     "touched_floor": 0,
+    "center_of_mass": 1,
+    "principal_axes": 1,
+    "contact_force": 1,
 }
-# A model's joint state is kept with its first body.
-JOINTS = ("joint_position", "joint_velocity")
+# What belongs to a whole model is kept with its first body, unless it is empty. Each has one axis.
+MODEL = (
+    "joint_position",
+    "joint_velocity",
+    "joint_damping",
+    "joint_friction",
+    "armature",
+    "gain",
+    "activation",
+    "sensor_data",
+    "warm_start",
+)
 
 
 def scene_dict(scene: Scene) -> dict[str, dict[str, Any]]:
     """The values of each body, by name. Any field of `scene` may have leading axes."""
-    columns = {key: _by_body(getattr(scene, key), -1 - axes) for key, axes in AXES.items()}
-    bodies = {name: {key: columns[key][index] for key in AXES} for index, name in enumerate(scene.names)}
-    if scene.joint_position.size:
-        bodies[scene.names[0]] |= {key: getattr(scene, key) for key in JOINTS}
+    values = {key: value for key in (*AXES, *MODEL) if (value := getattr(scene, key)) is not None}
+    columns = {key: _by_body(values[key], -1 - axes) for key, axes in AXES.items() if key in values}
+    bodies = {name: {key: columns[key][index] for key in columns} for index, name in enumerate(scene.names)}
+    bodies[scene.names[0]] |= {key: values[key] for key in MODEL if key in values and values[key].shape[-1]}
     return bodies
 
 
@@ -68,11 +81,13 @@ def scene_fields(
             raise IndexError(f"t is {t}, but the scene has {len(value)} rows")
         return value[t]
 
-    values = {key: jnp.stack([row(name, key, axes) for name in names]) for key, axes in AXES.items()}
-    values["pose"] = jnp.concatenate([values.pop("position"), values.pop("quaternion")], axis=-1)
-    return values | {
-        key: row(names[0], key, 1) if key in bodies[names[0]] else jnp.zeros(0) for key in JOINTS
+    recorded = bodies[names[0]]
+    values = {
+        key: jnp.stack([row(name, key, AXES[key]) for name in names]) for key in AXES if key in recorded
     }
+    values["pose"] = jnp.concatenate([values.pop("position"), values.pop("quaternion")], axis=-1)
+    no_joints = {"joint_position": jnp.zeros(0), "joint_velocity": jnp.zeros(0)}
+    return no_joints | values | {key: row(names[0], key, 1) for key in MODEL if key in recorded}
 
 
 def _by_body(values: Any, axis: int) -> Sequence[Any]:

@@ -13,7 +13,7 @@ from .interface import Linkage, Physics
 __all__ = ["PIPELINES", "VERSION", "Linkage", "Physics", "free_body_physics", "load_linkage"]
 
 # Raise it whenever the same scene comes out differently by more than rounding, so that no data set mixes the two.
-VERSION = "2"
+VERSION = "3"
 
 PIPELINES = ("impulse", "mjx", "spring", "positional", "generalized")
 
@@ -33,7 +33,9 @@ def free_body_physics(
     return StockPipeline(pipeline, bodies, dt=dt, gravity=gravity, floor=floor)
 
 
-def load_linkage(path: Path, *, dt: float, floor: bool) -> Linkage:
-    from .mujoco.linkage import MjxLinkage
+def load_linkage(
+    path: Path, *, dt: float, floor: bool, physics: str, bodies: Sequence[Body], free_root: bool
+) -> Linkage:
+    from .mujoco.linkage import MujocoLinkage
 
-    return MjxLinkage(path, dt=dt, floor=floor)
+    return MujocoLinkage(path, dt=dt, floor=floor, physics=physics, bodies=bodies, free_root=free_root)

@@ -14,6 +14,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from .._geometry.bodies import Body
+from .._geometry.camera import Camera
 from .._geometry.scene import Scene
 from .._geometry.scene_dict import scene_fields
 from .._physics import Linkage, Physics, free_body_physics, load_linkage
@@ -21,7 +22,7 @@ from .._runtime import checks
 from .._runtime.arguments import is_tracing
 from .._runtime.notebook import table
 from .._runtime.programs import cached
-from .scene_values import PerBody, build_scene, checked_array
+from .scene_values import PerBody, build_scene, checked_array, moving_fixed_bodies
 from .separation import lift_apart
 
 MAX_BODIES = 1000
@@ -37,7 +38,8 @@ class World:
         bodies: Their order is that of every array in a scene, and of the labels in a segmentation.
         dt: Seconds per step.
         floor: Whether the plane z = 0 is solid and drawn.
-        physics: The pipeline: "impulse", "mjx", "spring", "positional" or "generalized".
+        physics: The pipeline: "impulse", "mjx", "spring", "positional" or "generalized". A loaded model has "mujoco"
+            or "mjx".
         gravity: In m/s², as one number for straight down, or as a vector.
     """
 
@@ -63,6 +65,8 @@ class World:
             object.__setattr__(self, name, value)
         if self._linkage is not None:
             object.__setattr__(self, "_linkage", self._matching_linkage(self._linkage))
+        else:
+            _refuse_links(bodies)
         if self._linkage is None and is_tracing():
             # An episode makes this world whenever it is traced. With the same physics, it has the same trace.
             key = "physics", self.physics, bodies, dt, gravity, self.floor, jax.enable_x64.value
@@ -72,13 +76,15 @@ class World:
         object.__setattr__(self, "_physics", physics)
         object.__setattr__(self, "_changes", changes)
 
-    def _matching_linkage(self, linkage: Any) -> Linkage:
+    def _matching_linkage(self, linkage: Linkage) -> Linkage:
         """`dataclasses.replace` passes on a loaded model's physics, which must follow the new fields."""
-        if self.physics != "mjx":
-            raise ValueError(f"a loaded model runs on physics='mjx' only, not {self.physics!r}")
         if self.names != (names := tuple(body.name for body in linkage.bodies)):
-            raise ValueError(f"the bodies of a loaded model are its links {names}, not {self.names}")
-        return linkage.replace(dt=self.dt, gravity=self.gravity, floor=self.floor)  # type: ignore[no-any-return]
+            raise ValueError(
+                f"the bodies of this loaded model are {names}, not {self.names}. Add others with "
+                "World.load(path, bodies=[...])."
+            )
+        gravity: Any = self.gravity
+        return linkage.replace(dt=self.dt, gravity=gravity, floor=self.floor, physics=self.physics)
 
     def _make_physics(self) -> tuple[Physics, Callable[..., dict[str, Any]]]:
         """The physics, and a function that gives the fields of a scene that one step changes."""
@@ -98,17 +104,41 @@ class World:
         return physics, jax.jit(changes)
 
     @classmethod
-    def load(cls, path: str | os.PathLike[str], *, dt: float = 0.04, floor: bool = True) -> Self:
-        """A world from an MJCF or URDF file, with its joints and actuators. It runs on mjx.
+    def load(
+        cls,
+        path: str | os.PathLike[str],
+        *,
+        dt: float = 0.04,
+        floor: bool = True,
+        bodies: Sequence[Body] = (),
+        free_root: bool = False,
+        physics: str = "mujoco",
+    ) -> Self:
+        """A world from an MJCF or URDF file, with its joints, actuators, cameras, sites and sensors.
 
-        Each link that has a shape becomes a body. `floor` adds a floor to a model that has none.
+        Args:
+            path: The file. Each link that has a shape or a joint becomes a body.
+            dt: Seconds per step, which is made of substeps no longer than the file's own.
+            floor: Add a floor, if the model has no ground of its own.
+            bodies: Free or fixed bodies to put beside the model. They come after its links.
+            free_root: Let the root of a URDF move, as a robot that walks must.
+            physics: "mujoco" is C MuJoCo on a CPU and mjx on any other device. "mjx" is mjx on all.
         """
-        linkage = load_linkage(Path(path), dt=checks.positive("dt", dt), floor=floor)
+        added = () if isinstance(bodies, Sequence) and not bodies else _checked_bodies(bodies)
+        _refuse_links(added)
+        linkage = load_linkage(
+            Path(path),
+            dt=checks.positive("dt", dt),
+            floor=floor,
+            physics=physics,
+            bodies=added,
+            free_root=free_root,
+        )
         return cls(
             linkage.bodies,
             dt=dt,
             floor=linkage.floor,
-            physics="mjx",
+            physics=physics,
             gravity=linkage.gravity,
             _linkage=linkage,
         )
@@ -119,10 +149,25 @@ class World:
         return tuple(body.name for body in self.bodies)
 
     @property
+    def joint_names(self) -> tuple[str, ...]:
+        """The names of a loaded model's joints, in order."""
+        return tuple(joint.name for joint in self._linkage.joints) if self._linkage else ()
+
+    @property
+    def actuator_names(self) -> tuple[str, ...]:
+        """The names of a loaded model's actuators, in the order of an action."""
+        return self._linkage.actuator_names if self._linkage else ()
+
+    @property
+    def cameras(self) -> dict[str, Camera]:
+        """A loaded model's cameras, by name. One that is on a link moves with it."""
+        return dict(self._linkage.cameras) if self._linkage else {}
+
+    @property
     def action_shape(self) -> tuple[int, ...]:
         """(actuated bodies, 3) for free bodies, and (actuators,) for a loaded model."""
         if self._linkage is not None:
-            return (self._linkage.actuators,)
+            return (self._linkage.controls,)
         return (sum(body.actuated for body in self.bodies), 3)
 
     def scene(
@@ -139,15 +184,23 @@ class World:
         scale: PerBody | None = None,
         color: PerBody | None = None,
         present: PerBody | None = None,
-        joint_position: ArrayLike | None = None,
-        joint_velocity: ArrayLike | None = None,
+        joint_position: PerBody | None = None,
+        joint_velocity: PerBody | None = None,
+        center_of_mass: PerBody | None = None,
+        principal_axes: PerBody | None = None,
+        joint_damping: PerBody | None = None,
+        joint_friction: PerBody | None = None,
+        armature: PerBody | None = None,
+        gain: PerBody | None = None,
+        activation: ArrayLike | None = None,
     ) -> Scene:
         """Place the bodies, and override any of their values. `Scene` says what each one means.
 
         A value has a leading body axis, or is one scalar for all, or is a dict that names some of the bodies.
         Inertia follows mass and scale, and mass follows scale for a body that was not given one.
 
-        The links of a loaded model are placed by `joint_position` and `joint_velocity`, not by poses.
+        The values of a loaded model's joints and actuators take the same forms. Its links are placed by
+        `joint_position` and `joint_velocity`, and only its free and added bodies by poses and velocities.
         """
         given = {
             "pose": poses,
@@ -163,14 +216,46 @@ class World:
             "present": present,
             "joint_position": joint_position,
             "joint_velocity": joint_velocity,
+            "center_of_mass": center_of_mass,
+            "principal_axes": principal_axes,
+            "joint_damping": joint_damping,
+            "joint_friction": joint_friction,
+            "armature": armature,
+            "gain": gain,
+            "activation": activation,
         }
         given = {name: value for name, value in given.items() if value is not None}
-        return build_scene(self.bodies, given, self._physics.initial_state(), self._linkage)
+        scene = build_scene(self.bodies, given, self._physics.initial_state(), self._linkage)
+        if self.physics != "impulse" and (moving := moving_fixed_bodies(self.bodies, given)):
+            raise ValueError(
+                f"the fixed body {moving[0]!r} is given a velocity, which only physics='impulse' supports"
+            )
+        return scene
 
     def restore(self, scenes: Mapping[str, Mapping[str, Any]], t: ArrayLike | None = None) -> Scene:
         """The scene in row `t` of one episode's `"scene"` dict. Leave `t` out if it has no time axis."""
-        values = scene_fields(scenes, self.names, t)
-        return Scene(**values, solver=self._physics.initial_state(), names=self.names)
+        if self._linkage is None:
+            values = scene_fields(scenes, self.names, t)
+            return Scene(**values, solver=self._physics.initial_state(), names=self.names)
+        start = self.scene()
+        if "warm_start" in scenes.get(self.names[0], {"warm_start": None}):
+            return start.replace(**scene_fields(scenes, self.names, t))
+        # Earlier releases recorded fewer values, and not the links without a shape, which come last.
+        values = scene_fields(scenes, self.names[: len(scenes)], t)
+        filled = {
+            key: getattr(start, key).at[*map(slice, value.shape)].set(value) for key, value in values.items()
+        }
+        return self._linkage.place(start.replace(**filled))
+
+    def to_mjcf(self, scene: Scene | None = None) -> str:
+        """A loaded model as MJCF text, with its floor, its added bodies and the scene's physical values.
+
+        C MuJoCo gives it this world's dynamics. The scene's state is its keyframe "scene".
+        """
+        if self._linkage is None:
+            raise ValueError("to_mjcf writes a world from World.load, but this one has only free bodies")
+        self._check_scene(scene := self.scene() if scene is None else scene)
+        return self._linkage.to_mjcf(scene)
 
     def separate(self, scene: Scene) -> Scene:
         """Lift bodies straight up, in order, until none starts inside the floor or another body.
@@ -247,6 +332,14 @@ class World:
                 f"the scene's poses have shape {scene.pose.shape}, not {(len(self.bodies), 7)}: "
                 "use jax.vmap for a batch of scenes"
             )
+
+
+def _refuse_links(bodies: Sequence[Body]) -> None:
+    if links := [body.name for body in bodies if body._is_link]:
+        raise ValueError(
+            f"{links[0]!r} is a link of a loaded model, and would lose its joints and actuators here. Put bodies "
+            "beside a model with World.load(path, bodies=[...])."
+        )
 
 
 def _checked_bodies(bodies: Iterable[Body]) -> tuple[Body, ...]:

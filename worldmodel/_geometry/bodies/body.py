@@ -58,6 +58,7 @@ class Body:
     # Computed from a primitive, and given with a mesh.
     _solid: MassProperties = field(default=None, repr=False)  # type: ignore[assignment]
     _colliders: Sequence[Collider] = field(default=(), repr=False)
+    _is_link: bool = field(default=False, repr=False)
     _: KW_ONLY
     mass: float | None = None
     center_of_mass: Sequence[float] | None = None
@@ -155,6 +156,10 @@ class Body:
     def principal_axes(self) -> tuple[float, ...]:
         """The quaternion that turns the body's x, y and z into the axes that `Scene.inertia` refers to."""
         return self._solid.axes
+
+    @property
+    def _default_mass(self) -> float:
+        return self.mass or WATER_DENSITY * self.volume
 
     def _set(self, **values: Any) -> None:
         for name, value in values.items():

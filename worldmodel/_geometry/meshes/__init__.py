@@ -15,6 +15,7 @@ from worldmodel_renderers.shapes import Mesh
 
 from ..._runtime import checks
 from ..._runtime.files import decode
+from .dae import read_dae
 from .gltf import read_gltf
 from .obj import read_obj
 from .parts import Part, SideFiles, merged
@@ -42,14 +43,22 @@ def read_stl(content: bytes, side_files: SideFiles) -> list[Part]:
     return [Part(mesh.vertices, mesh.faces) for mesh in scene.geometry.values()]
 
 
-READERS = {"obj": read_obj, "ply": read_ply, "stl": read_stl, "glb": read_gltf, "gltf": read_gltf}
+READERS = {
+    "obj": read_obj,
+    "ply": read_ply,
+    "stl": read_stl,
+    "glb": read_gltf,
+    "gltf": read_gltf,
+    "dae": read_dae,
+}
 
 
 def read_mesh(path: Path, scale: float, *, up: str, center: bool) -> tuple[Mesh, list[str]]:
     """The mesh, and the warnings for the user."""
     if up not in TURN_TO_Z_UP:
         raise ValueError(f"up must be 'z' or 'y', not {up!r}")
-    whole, missing = _read_parts(path)
+    parts, missing = read_parts(path)
+    whole = merged(parts)
     notes = [
         f"{name!r} is missing or unreadable, so a plain colour is used in its place." for name in missing
     ]
@@ -80,8 +89,8 @@ def read_mesh(path: Path, scale: float, *, up: str, center: bool) -> tuple[Mesh,
     return mesh, notes + _frame_warnings(vertices, scale)
 
 
-def _read_parts(path: Path) -> tuple[Part, list[str]]:
-    """All of the file's parts as one, and the names of the side files that could not be read."""
+def read_parts(path: Path) -> tuple[list[Part], list[str]]:
+    """The file's parts in its own frame, and the names of the side files that could not be read."""
     kind = path.suffix[1:].lower()
     if not path.is_file():
         beside = [file.name for file in path.parent.glob("*") if file.suffix[1:].lower() in READERS]
@@ -104,7 +113,7 @@ def _read_parts(path: Path) -> tuple[Part, list[str]]:
         raise _wrong_count(path, triangles)
     if any(part.faces.min() < 0 or part.faces.max() >= len(part.vertices) for part in parts):
         raise ValueError(f"{path} has faces that use vertices which it does not hold")
-    return merged(parts), list(dict.fromkeys(side_files.missing))
+    return parts, list(dict.fromkeys(side_files.missing))
 
 
 def _check_size(path: Path, kind: str) -> None:

@@ -1,3 +1,3 @@
 """Free bodies on the pipelines that come with brax: mjx, spring, positional and generalized."""
 
-from .. import mujoco  # noqa: F401  # imports brax without its chatter
+from ..mujoco import mjx_steps  # noqa: F401  # imports brax without its chatter

@@ -17,16 +17,8 @@ from worldmodel_renderers.shapes import Sphere
 from ... import pose
 from ..._geometry.bodies import Body
 from ..._geometry.scene import Scene
-from ..interface import refuse_dt
-from ..mujoco.mjx_steps import (
-    Motion,
-    brax_settings,
-    mjx_substep,
-    substeps,
-    touch_fields,
-    touches,
-    without_deadlock,
-)
+from ..interface import mass_frames, refuse_dt, substeps, touch_fields
+from ..mujoco.mjx_steps import Motion, brax_settings, mjx_substep, touches, without_deadlock
 from .system import FreeBodySystem
 
 LONGEST_SUBSTEP = 0.002
@@ -70,12 +62,15 @@ class StockPipeline:
         present = scene.present[:, None]
         poses = jnp.where(present, scene.pose, parked)
         system = built.with_values(scene, poses)
-        # These pipelines have no rolling friction. NaN flags the episode as diverged, so it is not silently ignored.
-        force = jnp.where(scene.rolling_friction[:, None] > 0, jnp.nan, force)
+        # These pipelines have no rolling friction, and no moving fixed body. NaN flags the episode as diverged.
+        drags = (
+            self._fixed & scene.present & (scene.velocity.any(axis=1) | scene.angular_velocity.any(axis=1))
+        )
+        force = jnp.where((scene.rolling_friction[:, None] > 0) | drags.any(), jnp.nan, force)
 
         # A free joint has its linear velocity in the world frame, and its angular velocity in its own.
-        mass_frames = built.mass_frames(scene.scale)
-        frames = pose.compose(poses, mass_frames)
+        centers = mass_frames(built.bodies, scene)
+        frames = pose.compose(poses, centers)
         linear = scene.velocity + jnp.cross(scene.angular_velocity, frames[:, :3] - poses[:, :3])
         angular = pose.rotate(pose.quaternion_inverse(frames[:, 3:]), scene.angular_velocity)
         speeds = jnp.where(present, jnp.concatenate([linear, angular], axis=1), 0)
@@ -90,7 +85,7 @@ class StockPipeline:
 
         frames = frames.at[links].set(motion.qpos.reshape(-1, 7))
         speeds = speeds.at[links].set(motion.qvel.reshape(-1, 6))
-        poses = pose.compose(frames, pose.inverse(mass_frames))
+        poses = pose.compose(frames, pose.inverse(centers))
         angular = pose.rotate(frames[:, 3:], speeds[:, 3:])
         linear = speeds[:, :3] - jnp.cross(angular, frames[:, :3] - poses[:, :3])
         moves = present & ~self._fixed[:, None]
@@ -105,7 +100,9 @@ class StockPipeline:
     @brax_settings()
     def _substep(self, system: System, motion: Motion, force: Float[Array, "links 3"]) -> tuple[Motion, Any]:
         if self._name == "mjx":
-            return mjx_substep(system, motion, jnp.zeros(0), jnp.pad(force, ((1, 0), (0, 3))))
+            wrench = jnp.pad(force, ((1, 0), (0, 3)))
+            motion, state = mjx_substep(system, motion, jnp.zeros(0), xfrc_applied=wrench)
+            return motion, state.contact
         # The other pipelines take no outside force, so it goes in as a change of velocity.
         pipeline = import_module(f"brax.{self._name}.pipeline")
         kick = jnp.pad(force * self._timestep / system.link.inertia.mass[:, None], ((0, 0), (0, 3)))

@@ -15,19 +15,20 @@ import numpy as np
 from brax.base import System
 from jaxtyping import Array, Float
 
-from worldmodel_renderers.shapes import Box, Capsule, Cylinder, Sphere
+from worldmodel_renderers.shapes import Cylinder
 
 from ... import pose
-from ..._geometry.bodies import Body, Collider, Hull
+from ..._geometry.bodies import Body
 from ..._geometry.scene import Scene
-from ..mujoco.mjx_steps import brax_system
-from ..mujoco.model_files import prism
+from ..interface import mass_frames
+from ..mujoco.mjx_steps import brax_system, prism
+from ..mujoco.model_files import geom_shape
+from ..mujoco.parameters import damping_ratio
 
 Geom = mujoco.mjtGeom
 
 # A contact is a spring of this many radians per second, with a damper that sets the restitution.
 CONTACT_FREQUENCY = 100.0
-MAX_DAMPING_RATIO = 2.0
 
 
 class FreeBodySystem:
@@ -48,12 +49,7 @@ class FreeBodySystem:
         self.owner = np.array([owners[model.geom(index).name] for index in range(model.ngeom)])
         self.is_floor = model.geom_type == Geom.mjGEOM_PLANE
         self._model = model
-        self._centers = np.array([body.center_of_mass for body in bodies])
-        self._axes = np.array([body.principal_axes for body in bodies])
-
-    def mass_frames(self, scale: Float[Array, " bodies"]) -> Float[Array, "bodies 7"]:
-        """The pose of each body's centre of mass and principal axes in its own frame."""
-        return pose.make(self._centers * scale[:, None], self._axes)
+        self.bodies = bodies
 
     def with_values(self, scene: Scene, poses: Float[Array, "bodies 7"]) -> System:
         """The system with the scene's sizes and physical values, and its fixed bodies at `poses`."""
@@ -65,7 +61,7 @@ class FreeBodySystem:
         model, scale = self._model, scene.scale[self.owner][:, None]
         on_link = (model.geom_bodyid > 0)[:, None]
         parent = jnp.where(
-            on_link, pose.inverse(self.mass_frames(scene.scale))[self.owner], poses[self.owner]
+            on_link, pose.inverse(mass_frames(self.bodies, scene))[self.owner], poses[self.owner]
         )
         placed = pose.compose(parent, pose.make(model.geom_pos * scale, model.geom_quat))
         placed = jnp.where(self.is_floor[:, None], pose.make()[None], placed)
@@ -99,7 +95,7 @@ class FreeBodySystem:
         first, second = self.owner[self._model.pair_geom1], self.owner[self._model.pair_geom2]
         friction = jnp.maximum(scene.friction[first], scene.friction[second])
         restitution = (scene.restitution[first] + scene.restitution[second]) / 2
-        damping = 2 * CONTACT_FREQUENCY * _damping_ratio(restitution)
+        damping = 2 * CONTACT_FREQUENCY * damping_ratio(restitution)
         return {
             "pair_friction": self.system.pair_friction.at[:, :2].set(jnp.maximum(friction, 1e-4)[:, None]),
             # mjx and generalized bounce by a spring and damper, which a negative solref gives directly.
@@ -137,7 +133,8 @@ def _add_bodies(spec: mujoco.MjSpec, bodies: Sequence[Body], floor: bool) -> dic
                 name=f"link{index}", mass=1, inertia=[1, 1, 1], ipos=[0, 0, 0], explicitinertial=True
             )
             parent.add_freejoint()
-        geoms.append([add_geom(parent, index, **_geom_shape(spec, c)) for c in body._colliders])
+        shapes = [prism(c.radius, c.length) if isinstance(c, Cylinder) else c for c in body._colliders]
+        geoms.append([add_geom(parent, index, **geom_shape(spec, shape)) for shape in shapes])
         if floor and not body.fixed:
             plane = add_geom(spec.worldbody, index, type=Geom.mjGEOM_PLANE, size=[0, 0, 1])
             pairs += itertools.product([plane], geoms[-1])
@@ -147,27 +144,3 @@ def _add_bodies(spec: mujoco.MjSpec, bodies: Sequence[Body], floor: bool) -> dic
     for first, second in pairs:
         spec.add_pair(geomname1=first, geomname2=second, solreffriction=[0.02, 1])
     return owners
-
-
-def _geom_shape(spec: mujoco.MjSpec, collider: Collider) -> dict[str, object]:
-    match collider:
-        case Box(size):
-            return {"type": Geom.mjGEOM_BOX, "size": np.divide(size, 2)}
-        case Sphere(radius):
-            return {"type": Geom.mjGEOM_SPHERE, "size": [radius, 0, 0]}
-        case Capsule(radius, length):
-            return {"type": Geom.mjGEOM_CAPSULE, "size": [radius, length / 2, 0]}
-        case Cylinder(radius, length):
-            # mjx has no contact between a cylinder and a box or a mesh.
-            return _geom_shape(spec, prism(radius, length))
-        case Hull(vertices):
-            mesh = spec.add_mesh(name=f"hull{len(spec.meshes)}", uservert=vertices.ravel())
-            return {"type": Geom.mjGEOM_MESH, "meshname": mesh.name}
-
-
-def _damping_ratio(restitution: Array) -> Array:
-    """Invert the restitution of a damped spring that can push but not pull."""
-    ratios = np.linspace(MAX_DAMPING_RATIO, 0, 200)
-    root = np.emath.sqrt(1 - ratios**2)
-    bounces = np.exp(-2 * ratios * np.abs(np.emath.arccos(ratios) / root))
-    return jnp.interp(restitution, bounces, ratios)

@@ -14,6 +14,7 @@ from worldmodel_renderers.shapes import Box, Capsule, Cylinder, Sphere
 from ... import pose
 from ..._geometry.bodies import Body, Collider
 from ..._geometry.scene import Scene
+from ..interface import mass_frames
 from ..layout import Kind, Layout, Part
 from .stepper import Bodies, Motion, Parts, Stepper
 
@@ -47,13 +48,13 @@ class Impulse:
         # An absent body may be parked anywhere, even at NaN.
         placed = jnp.where(scene.present[:, None], scene.pose, pose.make()[None])
         motion = Motion(placed, scene.velocity, scene.angular_velocity)
-        centers = jnp.concatenate([self._centers * scene.scale[:, None], self._axes], axis=1)
-        if self._off_center:
+        centers = mass_frames(self._bodies, scene)
+        if off_center := self._off_center or _has_own_frames(scene):
             motion = motion.shifted(centers)
         bodies = Bodies(motion, scene.mass, scene.inertia, acceleration, moves, scene.present)
 
         motion, touched, touched_floor = self.stepper(bodies, self._parts(scene), dt)
-        if self._off_center:
+        if off_center:
             motion = motion.shifted(pose.inverse(centers))
         moves = moves[:, None]
         return scene.replace(
@@ -82,7 +83,14 @@ class Impulse:
         values = jnp.stack([scene.scale, scene.friction, scene.rolling_friction, scene.restitution], axis=1)
         scale, material = jnp.split(values[layout.body], [1], axis=1)
         poses = jnp.concatenate([positions * scale, to_principal.as_quat(scalar_first=True)], axis=1)
+        if _has_own_frames(scene):
+            inverses = pose.inverse(mass_frames(self._bodies, scene))[layout.body]
+            poses = pose.compose(inverses, pose.make(np.array(middles) * scale))
         return Parts(poses, np.array(sizes) * scale, material, material)
+
+
+def _has_own_frames(scene: Scene) -> bool:
+    return scene.center_of_mass is not None or scene.principal_axes is not None
 
 
 def _describe(body: int, collider: Collider) -> tuple[Part, ArrayLike, tuple[float, ...]]:

@@ -1,8 +1,5 @@
-"""MuJoCo's models, with their joints and actuators, on mjx."""
+"""Models with joints and actuators, from MJCF and URDF files.
 
-import contextlib
-import io
-
-# On import, mjx prints notes about an optional back end that we do not use.
-with contextlib.redirect_stdout(io.StringIO()):
-    import brax.mjx.pipeline  # noqa: F401
+`model_files` and `urdf` read a file, `links` makes its bodies and cameras, and `parameters` writes a scene's values
+into it. `linkage` packs a scene into one vector, which `c_steps` advances on a CPU, and `mjx_linkage` anywhere else.
+"""

@@ -1,22 +1,30 @@
 """Stepping with `brax.mjx`, for free bodies and for loaded models."""
 
-import math
+import contextlib
+import io
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import mujoco
 import numpy as np
-from brax.base import System
-from brax.io import mjcf
-from brax.mjx import pipeline
-from brax.mjx.base import State
 from jax.custom_batching import sequential_vmap
 from jaxtyping import Array, Bool
-from mujoco import mjx
+
+from ..._geometry.bodies.hulls import Hull, exact_hull
+
+# On import, mjx prints notes about an optional back end that we do not use.
+with contextlib.redirect_stdout(io.StringIO()):
+    from brax.base import System
+    from brax.io import mjcf
+    from brax.mjx import pipeline
+    from brax.mjx.base import State
+    from mujoco import mjx
+
+# mjx keeps at most 20 corners of a face.
+PRISM_SIDES = 20
 
 # Bodies closer than this, in metres, are touching.
 TOUCH = 1e-4
@@ -31,12 +39,13 @@ class Motion(NamedTuple):
     act: Array
 
 
-@contextmanager
+@contextlib.contextmanager
 def brax_settings() -> Iterator[None]:
     """Trace brax under the settings that it needs, without its deprecation warnings."""
     with (
         warnings.catch_warnings(action="ignore", category=DeprecationWarning),
         jax.numpy_rank_promotion("allow"),
+        jax.default_matmul_precision("highest"),  # a GPU's default keeps three digits
     ):
         warnings.filterwarnings("ignore", "Brax System, piplines and environments")
         yield
@@ -47,18 +56,21 @@ def brax_system(model: mujoco.MjModel) -> System:
         return mjcf.load_model(model)
 
 
-def substeps(dt: float, longest: float) -> int:
-    return math.ceil(dt / longest - 1e-9)
+def prism(radius: float, length: float) -> Hull:
+    """A cylinder as a polyhedron, since mjx has no contact between a cylinder and a box or a mesh."""
+    angles = np.linspace(0, 2 * np.pi, PRISM_SIDES, endpoint=False)
+    corners = [(radius * np.cos(a), radius * np.sin(a), z * length / 2) for a in angles for z in (-1, 1)]
+    return exact_hull(np.array(corners))
 
 
 @brax_settings()
-def mjx_substep(system: System, motion: Motion, controls: Array, wrench: Array) -> tuple[Motion, Any]:
-    """The motion one time step later, and the contacts that acted."""
-    data = mjx.make_data(system).replace(**motion._asdict(), xfrc_applied=wrench)
+def mjx_substep(system: System, motion: Motion, controls: Array, **inputs: Array) -> tuple[Motion, Any]:
+    """The motion one time step later, and the state that holds its contacts. `inputs` are fields of `mjx.Data`."""
+    data = mjx.make_data(system).replace(**motion._asdict(), **inputs)
     # `pipeline.init` would run the whole solver once more, and double the time to compile.
     state = State(q=data.qpos, qd=data.qvel, x=None, xd=None, contact=None, **vars(data))
     state = pipeline.step(system, state, controls)
-    return Motion(*(getattr(state, name) for name in Motion._fields)), state.contact
+    return Motion(*(getattr(state, name) for name in Motion._fields)), state
 
 
 def touches(contact: Any, column: np.ndarray, bodies: int) -> Bool[Array, "bodies+1 bodies+1"]:
@@ -67,12 +79,7 @@ def touches(contact: Any, column: np.ndarray, bodies: int) -> Bool[Array, "bodie
     if contact is None:
         return pairs
     first, second = jnp.asarray(column)[contact.geom.T]
-    return pairs.at[first, second].max(contact.dist < TOUCH)
-
-
-def touch_fields(pairs: Bool[Array, "bodies+1 bodies+1"]) -> dict[str, Array]:
-    pairs = (pairs | pairs.T) & ~np.eye(len(pairs), dtype=bool)
-    return {"touched": pairs[:-1, :-1], "touched_floor": pairs[:-1, -1]}
+    return pairs.at[first, second].max(contact.dist < contact.includemargin + TOUCH)
 
 
 def without_deadlock(step: Callable[..., Any]) -> Callable[..., Any]:

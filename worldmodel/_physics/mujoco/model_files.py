@@ -1,130 +1,309 @@
-"""Read an MJCF or URDF file into a MuJoCo model that mjx can run."""
+"""Reads an MJCF or URDF file into a MuJoCo model, with a floor and the bodies that stand beside it."""
 
-import warnings
+import re
+from collections.abc import Sequence
+from functools import cache
 from pathlib import Path
-from xml.etree import ElementTree
+from typing import Any
 
 import mujoco
 import numpy as np
 
-from ..._geometry.bodies.hulls import MAX_CORNERS, Hull, exact_hull
+from worldmodel_renderers.shapes import Box, Capsule, Cylinder, Sphere
+from worldmodel_renderers.shapes._base import tessellate
 
-Geom = mujoco.mjtGeom
+from ..._geometry.bodies import Body, Collider, Hull
+from ..._geometry.meshes.parts import Part
+from ..._runtime import checks
+from ..._runtime.files import read_text
+from .links import Geom, ground_geoms, link_bodies
+from .urdf import read_urdf
 
-# mjx keeps at most 20 corners of a face.
-PRISM_SIDES = 20
-
-# By MuJoCo's convention, geoms in this group and above collide but are not drawn.
-HIDDEN_GROUP = 3
+MAX_BYTES = 10**9
 ALL_BITS = 2**31 - 1
 
+# The custom field in which brax's models give their start.
+START = "init_qpos"
 
-def prism(radius: float, length: float) -> Hull:
-    """A cylinder approximated by a polyhedron."""
-    angles = np.linspace(0, 2 * np.pi, PRISM_SIDES, endpoint=False)
-    corners = [(radius * np.cos(a), radius * np.sin(a), z * length / 2) for a in angles for z in (-1, 1)]
-    return exact_hull(np.array(corners))
+# In metres: how far shapes may overlap at the start, and the gap between bodies that are lined up beside the model.
+OVERLAP = 1e-4
+GAP = 0.1
 
 
-def read_model(path: Path, *, floor: bool) -> mujoco.MjModel:
-    if not path.is_file():
-        raise FileNotFoundError(f"there is no model file {path}")
-    try:
-        root = ElementTree.parse(path).getroot()
-        if root.tag not in ("mujoco", "robot"):
-            raise ValueError(f"it starts with <{root.tag}>, not MJCF's <mujoco> or URDF's <robot>")
-        spec = _urdf_spec(root, path) if root.tag == "robot" else _mjcf_spec(root, path)
-        for mesh in spec.meshes:
-            mesh.maxhullvert = MAX_CORNERS
-        model = spec.compile()
-        _collide_cylinders_as_prisms(spec, model)
-        if floor and not floor_geoms(model).any():
-            # MuJoCo takes the higher friction, so with none of its own this floor leaves it to each link.
-            bits = {"contype": ALL_BITS, "conaffinity": ALL_BITS}
-            spec.worldbody.add_geom(
-                type=Geom.mjGEOM_PLANE, size=[0, 0, 1], friction=[0, 0, 0], condim=1, **bits
+class ModelFile:
+    """A model as MuJoCo means it, ready for a scene's values.
+
+    Attributes:
+        own: The file's model, before anything was added. It has the same numbers for its links, joints and actuators.
+        model: What is simulated. It lacks the shapes that are only drawn.
+        links: The world's bodies, by MuJoCo's number.
+    """
+
+    def __init__(self, path: Path, *, floor: bool, bodies: Sequence[Body], free_root: bool) -> None:
+        if not path.is_file():
+            raise FileNotFoundError(f"there is no model file {path}")
+        self.path = path
+        try:
+            self._spec, self._looks = _read(path, free_root)
+            self.own = self._spec.compile()
+            self.links = link_bodies(self.own, self._looks)
+            _check_supported(self.own, self.links, bodies)
+            _keep_compiled_values(self._spec, self.own)
+            add_floor = floor and not ground_geoms(self.own).any()
+            if add_floor:
+                # Its low priority leaves friction and softness to whatever touches it.
+                plane = {"type": Geom.mjGEOM_PLANE, "size": [0, 0, 1], "priority": -ALL_BITS}
+                self._spec.worldbody.add_geom(
+                    builtin_defaults(), contype=ALL_BITS, conaffinity=ALL_BITS, **plane
+                )
+            _add_bodies(self._spec, self.own, bodies)
+            self.model = self.spec_for_physics().compile()
+        except ValueError as error:
+            cause = " ".join(str(error).removeprefix(str(path)).removeprefix("Error:").split())
+            raise ValueError(f"{path} cannot be loaded: {cause}") from None
+        self.links |= dict(enumerate(bodies, self.own.nbody))
+        if add_floor:
+            self._warn_of_links_in_the_floor()
+
+    def spec_for_physics(self) -> mujoco.MjSpec:
+        """Shapes that are only drawn make up most of a robot's model, and slow it down. Only rays can hit them."""
+        spec = self._spec.copy()
+        if mujoco.mjtSensor.mjSENS_RANGEFINDER not in self.own.sensor_type:
+            spec.discard_visual()
+        return spec
+
+    def spec_with_looks(self) -> mujoco.MjSpec:
+        """The whole model, which finds its assets from any folder."""
+        spec, folder = self._spec.copy(), Path(self._spec.modelfiledir)
+        spec.meshdir, spec.texturedir = str(folder / spec.meshdir), str(folder / spec.texturedir)
+        for link, parts in self._looks.items():
+            for part in parts:
+                mesh = spec.add_mesh(
+                    name=f"look {len(spec.meshes)}", inertia=mujoco.mjtMeshInertia.mjMESH_INERTIA_SHELL
+                )
+                mesh.uservert, mesh.userface = part.vertices.ravel(), part.faces.ravel()
+                geom = spec.body(link).add_geom(
+                    type=Geom.mjGEOM_MESH, meshname=mesh.name, contype=0, conaffinity=0
+                )
+                geom.density, geom.rgba[:3] = 0, geom.rgba[:3] if part.tint is None else part.tint
+        return spec
+
+    def _warn_of_links_in_the_floor(self) -> None:
+        model = self.model
+        is_held = model.jnt_type[model.body_jntadr[model.body_rootid]] != mujoco.mjtJoint.mjJNT_FREE
+        is_held |= model.body_jntadr[model.body_rootid] < 0
+        inside = {max(pair) for pair in _overlaps(model, only_ground=True)}
+        if names := [body.name for link, body in self.links.items() if link in inside and is_held[link]]:
+            checks.warn(
+                f"{self.path}: at the file's start, {', '.join(names)} would be inside the floor. Give a "
+                "joint_position that is clear of it, or floor=False, or free_root=True for a robot that walks."
             )
-        return spec.compile()
-    except (ElementTree.ParseError, ValueError) as error:
-        raise ValueError(f"{path} cannot be loaded: {error}") from None
 
 
-def floor_geoms(model: mujoco.MjModel) -> np.ndarray:
-    """Which geoms are the plane z = 0."""
-    level = np.isclose(model.geom_pos[:, 2], 0) & np.isclose(model.geom_quat[:, 1:3], 0).all(axis=1)
-    return (model.geom_type == Geom.mjGEOM_PLANE) & (model.geom_bodyid == 0) & level
+@cache
+def _empty_spec() -> mujoco.MjSpec:
+    return mujoco.MjSpec()
 
 
-def _mjcf_spec(root: ElementTree.Element, path: Path) -> mujoco.MjSpec:
-    if path.suffix == ".xml":
-        return mujoco.MjSpec.from_file(str(path))
-    # MuJoCo picks its parser by the suffix.
-    spec = mujoco.MjSpec.from_string(ElementTree.tostring(root, encoding="unicode"))
-    spec.modelfiledir = f"{path.resolve().parent}/"
+def builtin_defaults() -> mujoco.MjsDefault:
+    """For whatever is added to a model, which would otherwise inherit the file's <default>."""
+    return _empty_spec().default
+
+
+def has_floor(model: mujoco.MjModel) -> bool:
+    """Whether some ground is the plane z = 0."""
+    data = mujoco.MjData(model)
+    mujoco.mj_kinematics(model, data)
+    level = np.isclose(data.geom_xpos[:, 2], 0) & np.isclose(data.geom_xmat[:, 8], 1, rtol=0, atol=1e-12)
+    return bool((ground_geoms(model) & (model.geom_type == Geom.mjGEOM_PLANE) & level).any())
+
+
+def start_position(model: mujoco.MjModel) -> np.ndarray:
+    position = model.qpos0.copy()
+    if mujoco.mj_name2id(model, mujoco.mjtObj.mjOBJ_NUMERIC, START) >= 0:
+        given = model.numeric(START).data[: model.nq]
+        position[: len(given)] = given
+    return position
+
+
+def geom_shape(spec: mujoco.MjSpec, collider: Collider) -> dict[str, Any]:
+    """The attributes of a geom with this shape."""
+    match collider:
+        case Box(size):
+            return {"type": Geom.mjGEOM_BOX, "size": np.divide(size, 2)}
+        case Sphere(radius):
+            return {"type": Geom.mjGEOM_SPHERE, "size": [radius, 0, 0]}
+        case Capsule(radius, length):
+            return {"type": Geom.mjGEOM_CAPSULE, "size": [radius, length / 2, 0]}
+        case Cylinder(radius, length):
+            return {"type": Geom.mjGEOM_CYLINDER, "size": [radius, length / 2, 0]}
+        case Hull(vertices):
+            name = f"worldmodel hull {len(spec.meshes)}"
+            spec.add_mesh(builtin_defaults(), name=name, uservert=vertices.ravel())
+            return {"type": Geom.mjGEOM_MESH, "meshname": name}
+
+
+def _read(path: Path, free_root: bool) -> tuple[mujoco.MjSpec, dict[str, list[Part]]]:
+    """The file's spec, and any meshes that are drawn but are not in it, by link."""
+    # MuJoCo accepts what a strict parser does not: dashes in a comment, and space before the declaration.
+    text = re.sub(
+        r"(?s)<!--.*?-->|<\?.*?\?>", lambda found: "\n" * found[0].count("\n"), read_text(path, MAX_BYTES)
+    )
+    root = re.search(r"<([\w:]+)", text)
+    if root is None or root[1] not in ("mujoco", "robot"):
+        found = f"it starts with <{root[1]}>" if root else "it has no XML"
+        raise ValueError(f"{found}, not MJCF's <mujoco> or URDF's <robot>")
+    if root[1] == "robot":
+        spec, looks = read_urdf(text, path, free_root=free_root)
+        _prepare_start(spec, free_root)
+        return spec, looks
+    if free_root:
+        raise ValueError("free_root is for URDF files. In MJCF, give the body a <freejoint/>.")
+    # MuJoCo picks its parser by the suffix, and reads only UTF-8.
+    is_plain = path.suffix == ".xml" and b"\0" not in path.read_bytes() and path.read_bytes().isascii()
+    spec = mujoco.MjSpec.from_file(str(path.resolve())) if is_plain else _from_text(text, path)
+    if spec.compiler.fusestatic:
+        spec.fuse_static()
+    return spec, {}
+
+
+def _from_text(text: str, path: Path) -> mujoco.MjSpec:
+    folder = path.resolve().parent
+    text = re.sub(
+        r"""(<include\s+file\s*=\s*)(["'])(.*?)\2""", lambda found: f'{found[1]}"{folder / found[3]}"', text
+    )
+    spec = mujoco.MjSpec.from_string(text)
+    spec.modelfiledir = f"{folder}/"
     return spec
 
 
-def _urdf_spec(robot: ElementTree.Element, path: Path) -> mujoco.MjSpec:
-    """MuJoCo's reading of a URDF, but with every link kept, its visual shapes, and a motor on each joint."""
-    for link in robot.findall("link"):
-        for part in [*link.findall("visual"), *link.findall("collision")]:
-            if (mesh := part.find("geometry/mesh")) is None:
-                continue
-            file = _find_mesh(mesh.get("filename", ""), path)
-            mesh.set("filename", str(file))
-            if part.tag == "visual" and not (file.is_file() and file.suffix.lower() in (".stl", ".obj")):
-                remark = f"{file.name} is missing or is not STL or OBJ, so {link.get('name')!r} is drawn without it"
-                warnings.warn(f"{path}: {remark}", stacklevel=6)
-                link.remove(part)
-    compiler = _child(_child(robot, "mujoco"), "compiler")
-    compiler.attrib.update(discardvisual="false", fusestatic="false", strippath="false")
+def _prepare_start(spec: mujoco.MjSpec, free_root: bool) -> None:
+    """Start a URDF within its limits, and stop the links that overlap there by design from colliding.
 
-    spec = mujoco.MjSpec.from_string(ElementTree.tostring(robot, encoding="unicode"))
-    for body in spec.bodies:
-        if any(not geom.contype for geom in body.geoms):
-            for geom in body.geoms:
-                geom.group = HIDDEN_GROUP if geom.contype else 0
-    for joint in spec.joints:
-        if joint.type in (mujoco.mjtJoint.mjJNT_HINGE, mujoco.mjtJoint.mjJNT_SLIDE):
-            spec.add_actuator(name=joint.name, target=joint.name, trntype=mujoco.mjtTrn.mjTRN_JOINT)
-    return spec
+    A URDF does not say which links may touch. MoveIt's rule is the same: leave out pairs that are adjacent, or that
+    collide at the start. MuJoCo leaves out adjacent links already, unless the parent is fixed to the world.
+    """
+    model = spec.compile()
+    start = model.qpos0.copy()
+    limited = model.jnt_qposadr[model.jnt_limited.astype(bool)]
+    start[limited] = start[limited].clip(*model.jnt_range[model.jnt_limited.astype(bool)].T)
+    for mimic in np.flatnonzero(model.eq_type == mujoco.mjtEq.mjEQ_JOINT):
+        follower, leader = model.jnt_qposadr[[model.eq_obj1id[mimic], model.eq_obj2id[mimic]]]
+        start[follower] = model.eq_data[mimic, 0] + model.eq_data[mimic, 1] * start[leader]
+    numeric = spec.add_numeric(name=START, size=len(start) or 1, data=start)
+    model = spec.compile()
 
+    solid = np.unique(model.geom_bodyid[model.geom_contype != 0])
+    pairs = {pair for pair in _overlaps(model) if len(set(model.body_rootid[list(pair)])) == 1 or 0 in pair}
+    for link in solid[model.body_weldid[solid] > 0]:
+        parent = model.body_weldid[link]
+        if model.jnt_type[model.body_jntadr[parent]] == mujoco.mjtJoint.mjJNT_FREE:
+            continue
+        # Links without shapes, such as the cross of a universal joint, do not keep their neighbours apart.
+        while (parent := model.body_weldid[model.body_parentid[parent]]) and parent not in model.body_weldid[
+            solid
+        ]:
+            pass
+        pairs |= {(min(link, other), max(link, other)) for other in solid[model.body_weldid[solid] == parent]}
+    for first, second in sorted(pairs):
+        spec.add_exclude(bodyname1=model.body(first).name, bodyname2=model.body(second).name)
 
-def _child(parent: ElementTree.Element, tag: str) -> ElementTree.Element:
-    found = parent.find(tag)
-    return ElementTree.SubElement(parent, tag) if found is None else found
-
-
-def _find_mesh(name: str, urdf: Path) -> Path:
-    """Resolve a path, or a ROS `package://name/path`, whose package is a folder above the file."""
-    folder = urdf.resolve().parent
-    if not name.startswith("package://"):
-        return folder / name.removeprefix("file://")
-    relative = name.removeprefix("package://")
-    tries = [
-        base / tail for base in (folder, *folder.parents) for tail in (relative.partition("/")[2], relative)
-    ]
-    return next((file for file in tries if file.is_file()), folder / relative)
+    if free_root:  # it starts on the floor, if its own origin would put it lower
+        floor = spec.worldbody.add_geom(type=Geom.mjGEOM_PLANE, size=[0, 0, 1])
+        lift = max(_overlaps(spec.compile(), only_ground=True).values(), default=0.0)
+        spec.delete(floor)
+        spec.worldbody.first_body().pos[2] += lift
+        numeric.data[2] += lift
 
 
-def _collide_cylinders_as_prisms(spec: mujoco.MjSpec, model: mujoco.MjModel) -> None:
-    """mjx has no contact between a cylinder and a box or mesh. The cylinder stays, for its mass and looks."""
-    solid = (model.geom_contype | model.geom_conaffinity) != 0
-    if not np.isin(model.geom_type[solid], [Geom.mjGEOM_BOX, Geom.mjGEOM_MESH]).any():
+def _at_start(model: mujoco.MjModel) -> mujoco.MjData:
+    data = mujoco.MjData(model)
+    data.qpos = start_position(model)
+    mujoco.mj_kinematics(model, data)
+    return data
+
+
+def _overlaps(model: mujoco.MjModel, only_ground: bool = False) -> dict[tuple[int, int], float]:
+    """How deep each pair of links overlaps at the start."""
+    data, depths = _at_start(model), dict[tuple[int, int], float]()
+    mujoco.mj_collision(model, data)
+    is_ground = ground_geoms(model)
+    for geoms, distance in zip(data.contact.geom, data.contact.dist, strict=True):
+        if distance < -OVERLAP and geoms.min() >= 0 and (is_ground[geoms].any() or not only_ground):
+            first, second = sorted(model.geom_bodyid[geoms].tolist())
+            depths[first, second] = max(depths.get((first, second), 0), -distance)
+    return depths
+
+
+def _check_supported(model: mujoco.MjModel, links: dict[int, Body], bodies: Sequence[Body]) -> None:
+    if not model.nv and all(body.fixed for body in bodies):
+        raise ValueError("it has no joint, so there is nothing to simulate")
+    if model.nhistory or model.npluginstate:
+        kind = "a delay or a history" if model.nhistory else "a plugin with a state of its own"
+        raise ValueError(f"an actuator or sensor has {kind}, which a scene cannot hold")
+    taken = {model.body(link).name for link in range(1, model.nbody)} | {body.name for body in links.values()}
+    for body in bodies:
+        if body.name in taken:
+            raise ValueError(
+                f"it has a link named {body.name!r} already, so the added body needs another name"
+            )
+        if body.actuated:
+            raise ValueError(
+                f"the added body {body.name!r} is actuated, but the action drives only the actuators"
+            )
+
+
+def _keep_compiled_values(spec: mujoco.MjSpec, model: mujoco.MjModel) -> None:
+    """Fix what MuJoCo's compiler worked out, so that neither added bodies nor a scene's masses change it."""
+    from_geoms = [body.compiler.inertiafromgeom == 1 and bool(body.geoms) for body in spec.bodies]
+    for body, overridden in list(zip(spec.bodies, from_geoms, strict=True))[1:]:
+        body.compiler.inertiafromgeom = mujoco.mjtInertiaFromGeom.mjINERTIAFROMGEOM_AUTO
+        if overridden and body.explicitinertial:
+            body.explicitinertial, body.ipos[0], body.fullinertia[0] = False, np.nan, np.nan
+    for body in spec.bodies[1:]:
+        if spec.compiler.settotalmass > 0 or not body.explicitinertial:
+            spec.adopt_inertial(body)
+        body.simple = False  # a simple body's centre of mass cannot be moved
+    for actuator, bias in zip(spec.actuators, model.actuator_biasprm, strict=True):
+        actuator.biasprm = bias  # a damping ratio has become a damping
+    spec.compiler.settotalmass, spec.compiler.fusestatic = -1, False
+    spec.option.enableflags &= ~int(
+        mujoco.mjtEnableBit.mjENBL_SLEEP
+    )  # it keeps a state that a scene does not
+
+
+def _add_bodies(spec: mujoco.MjSpec, model: mujoco.MjModel, bodies: Sequence[Body]) -> None:
+    """Line the bodies up beside the model. A fixed one is a mocap body, so that a scene can place it."""
+    if not bodies:
         return
-    for geom in [geom for geom in spec.geoms if solid[geom.id] and geom.type == Geom.mjGEOM_CYLINDER]:
-        compiled = model.geom(geom.id)
-        corners = prism(compiled.size[0], 2 * compiled.size[1]).vertices
-        mesh = spec.add_mesh(name=f"worldmodel-prism-{geom.id}", uservert=corners.ravel())
-        same = ("contype", "conaffinity", "condim", "friction", "solref", "solimp", "margin", "priority")
-        geom.parent.add_geom(
-            type=Geom.mjGEOM_MESH,
-            meshname=mesh.name,
-            pos=compiled.pos,
-            quat=compiled.quat,
-            density=0,
-            group=HIDDEN_GROUP,
-            rgba=[0, 0, 0, 0],
-            **{name: getattr(geom, name) for name in same},
-        )
-        geom.contype = geom.conaffinity = 0
+    # Explicit pairs give a body its own friction on the model's ground, and reach geoms that collide in no other way.
+    paired = {name for pair in spec.pairs for name in (pair.geomname1, pair.geomname2)}
+    partners = []
+    for geom in spec.geoms:
+        has_bits = geom.contype or geom.conaffinity
+        is_ground = geom.type in (Geom.mjGEOM_PLANE, Geom.mjGEOM_HFIELD)
+        if (is_ground and has_bits) or (geom.name in paired and not has_bits):
+            geom.name = geom.name or f"worldmodel ground {len(partners)}"
+            partners.append(geom.name)
+
+    edge = (_at_start(model).geom_xpos[:, 0] + model.geom_rbound)[~ground_geoms(model)].max(initial=0)
+    for body in bodies:
+        vertices = tessellate(body.shape).vertices
+        position = np.array([edge + GAP, 0, 0]) - vertices.min(axis=0) * (1, 0, 1)
+        edge = position[0] + vertices[:, 0].max()
+        link = spec.worldbody.add_body(name=body.name, pos=position, mocap=body.fixed, simple=False)
+        link.mass, link.ipos, link.iquat = body._default_mass, body.center_of_mass, body.principal_axes
+        link.inertia, link.explicitinertial = link.mass * np.array(body._solid.moments), True
+        if not body.fixed:
+            link.add_freejoint(align=False)
+        rolling = max(body.rolling_friction, mujoco.mjMINMU)
+        contact = {"condim": 6 if body.rolling_friction else 3}
+        for index, collider in enumerate(body._colliders):
+            shape = geom_shape(spec, collider) | {"contype": ALL_BITS, "conaffinity": ALL_BITS}
+            geom = link.add_geom(builtin_defaults(), name=f"{body.name} part {index}", **shape, **contact)
+            geom.friction = body.friction, rolling, rolling
+            if body.color is not None:
+                geom.rgba[:3] = body.color
+            for partner in [] if body.fixed else partners:
+                pair = spec.add_pair(builtin_defaults(), geomname1=partner, geomname2=geom.name, **contact)
+                pair.friction = body.friction, body.friction, rolling, rolling, rolling
