@@ -36,7 +36,7 @@ def test_the_store_gives_back_the_dicts_of_simulate(run):
         np.testing.assert_array_equal(found, value, strict=True)
     assert sorted(contents()) == [f"episodes-00000{i}.h5" for i in range(3)] + ["manifest.json"]
     manifest = stored.manifest
-    assert (manifest["format_version"], manifest["seed"], manifest["chunk_size"]) == (2, 3, 8)
+    assert (manifest["format_version"], manifest["seed"], manifest["chunk_size"]) == (3, 3, 8)
     assert manifest["config"]["parameters"] == {"steps": 2, "spread": 1.0}
     assert manifest["versions"]["jax"] == jax.__version__
 

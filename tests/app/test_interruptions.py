@@ -46,7 +46,7 @@ def doubled(x):
     return 2 * x
 
 def episode():
-    x = numpyro.sample("x", dist.Normal().expand([1000]))
+    x = numpyro.sample("x", dist.Normal().expand([2000]))
     numpyro.deterministic("y", wm.host_function(doubled, jax.ShapeDtypeStruct(x.shape, x.dtype), batched=True)(x))
 """
 

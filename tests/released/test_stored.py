@@ -7,6 +7,7 @@ import json
 import shutil
 from pathlib import Path
 
+import h5py
 import jax
 import numpy as np
 import numpyro
@@ -27,7 +28,7 @@ def assert_is_the_posterior(draws):
     np.testing.assert_allclose([draws.mean(), draws.std()], [0.5, 0.5**0.5], atol=0.15)
 
 
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [1, 2, 3])
 def test_a_data_set_opens_and_exports(version, tmp_path):
     episodes = wm.store.open(STORED / f"episodes-{version}")
     assert (episodes.manifest["format_version"], len(episodes)) == (version, 3)
@@ -35,10 +36,27 @@ def test_a_data_set_opens_and_exports(version, tmp_path):
         expected = record["start"] + np.array([0, 0.25])
         np.testing.assert_allclose(record["scene"]["ball"]["position"][:, 0], expected, atol=1e-6)
         assert not record["diverged"]
+    later = episodes.frames("scene", whole="start")[3]  # episode 1, step 1
+    assert later["scene"]["ball"]["position"][0] == pytest.approx(later["start"] + 0.25)
+    assert later["start"] == episodes[1]["start"]
     assert (
         main(["export", str(STORED / f"episodes-{version}"), "--format=jsonl", f"--out={tmp_path}/new"]) == 0
     )
     assert len((tmp_path / "new").read_text().splitlines()) == 6
+
+
+def test_compressed_arrays_open():
+    for record in wm.store.open(STORED / "episodes-3"):
+        np.testing.assert_array_equal(record["counts"], np.arange(3 * 1024).reshape(3, -1))
+        np.testing.assert_array_equal(
+            record["speckles"], np.float32([0.1, 0.23, 7.7])[np.arange(35_700).reshape(7, -1) ** 2 % 97 % 3]
+        )
+
+
+def test_a_data_set_of_version_1_is_not_resumed(tmp_path, capsys):
+    shutil.copy(STORED / "episodes-1/manifest.json", tmp_path)
+    assert main(["simulate", "tabletop", "--episodes=3", f"--out={tmp_path}"]) == 2
+    assert "format version 1, which can be read but not resumed" in capsys.readouterr().err
 
 
 def test_a_data_set_resumes_with_its_own_physics_only(tmp_path, monkeypatch):
@@ -56,6 +74,8 @@ def test_a_data_set_resumes_with_its_own_physics_only(tmp_path, monkeypatch):
         wm.store.open(folder).batch(range(3)) for folder in (tmp_path / "out", STORED / "episodes-2")
     )
     np.testing.assert_allclose(resumed["start"], stored["start"], rtol=1e-6)
+    with h5py.File(tmp_path / "out/episodes-000000.h5") as file:
+        assert file.attrs["format_version"] == 2
 
 
 def test_json_lines_restore_their_scenes():

@@ -17,23 +17,33 @@ from .files import AtomicFile, write_at
 # HDF5 checks a whole chunk whenever any of it is read.
 CHUNK_BYTES = 2**16
 
-# No key is escaped to this name, so it is free for a dataset that is not part of the tree.
-CHECKSUMS = "%checksums"
+# No key is escaped to these names, so they are free for datasets that are not part of the tree.
+CHECKSUMS, CHUNK_INDEX = "%checksums", "%index"
 
 _SEQUENCES = {"list": list, "tuple": tuple}
 
 MakeDataset = Callable[[h5py.Group, str, tuple[int, ...], np.dtype], h5py.Dataset]
 
 
+class NewFile(h5py.File):
+    """A file whose failed writes are reported only when asked for."""
+
+    def __init__(self, raw: "_DeferredErrors") -> None:
+        # This version of HDF5's format is the first that has checksums on all of its own structures.
+        super().__init__(raw, "w", libver=("v110", "v110"))
+        self._raw = raw
+
+    def raise_write_error(self) -> None:
+        if self._raw.error:
+            raise self._raw.error
+
+
 @contextmanager
-def new_file(target: AtomicFile, version: int) -> Iterator[h5py.File]:
-    raw = _DeferredErrors(target.file.fileno(), "r+", closefd=False)
-    # This version of HDF5's format is the first that has checksums on all of its own structures.
-    with raw, h5py.File(raw, "w", libver=("v110", "v110")) as file:
+def new_file(target: AtomicFile, version: int) -> Iterator[NewFile]:
+    with _DeferredErrors(target.file.fileno(), "r+", closefd=False) as raw, NewFile(raw) as file:
         file.attrs["format_version"] = version
         yield file
-    if raw.error:
-        raise raw.error
+    file.raise_write_error()
 
 
 @contextmanager
@@ -122,7 +132,8 @@ def read(node: h5py.Group | h5py.Dataset, leaf: Callable[[h5py.Dataset], Any]) -
         raise ValueError(f"{node.name} holds a link to somewhere else")
     kind = node.attrs.get("kind", "dict")
     if kind == "dict":
-        return {_unescape(name): read(child, leaf) for name, child in node.items() if name != CHECKSUMS}
+        names = [name for name in node if name not in (CHECKSUMS, CHUNK_INDEX)]
+        return {_unescape(name): read(node[name], leaf) for name in names}
     return (
         None
         if kind == "none"

@@ -1,5 +1,5 @@
 """Simulated episodes on disk: a JSON manifest and HDF5 shards. Opening them never runs code."""
 
-from ._reading import Episodes, open
+from ._reading import Clips, Episodes, open
 
-__all__ = ["Episodes", "open"]
+__all__ = ["Clips", "Episodes", "open"]

@@ -7,7 +7,7 @@ from typing import Any, Self
 
 from .._runtime.hdf5 import check_version
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 MANIFEST = "manifest.json"
 SHARD_PATTERN = "episodes-*.h5"
 

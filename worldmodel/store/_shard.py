@@ -1,30 +1,39 @@
-"""Write, read and verify one shard: an HDF5 file with a contiguous dataset for each array of the record.
+"""Write, open and verify one shard: an HDF5 file with a dataset for each array of the record.
 
-h5py creates the datasets and gives their offsets. Rows are then written and read at those offsets, because h5py holds
-a global lock, cannot share an open file with forked processes, and is slow to open one for each episode.
+Large arrays are compressed beforehand, on any thread, and h5py only places their chunks. Small arrays are contiguous,
+and their rows are written at their offsets.
 """
 
 import math
-import os
-import zlib
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import h5py
 import numpy as np
 
 from .._runtime import hdf5
-from .._runtime.files import AtomicFile, write_at
+from .._runtime.files import AtomicFile
+from ._compression import Chunk, Encoder, chunk_length
+from ._layout import (
+    CHECKSUM,
+    INDEX_ENTRY,
+    ChecksumError,
+    Chunked,
+    Contiguous,
+    Layout,
+    Selection,
+    array_of,
+    arrays_in,
+    checksum,
+    chunk_checksum,
+    map_arrays,
+)
 from ._manifest import FORMAT_VERSION, Manifest, shard_path
 
-CHECKSUM = np.dtype("<u4")
-
-
-class ChecksumError(Exception):
-    """A row is cut short, or does not match its checksum."""
+UNCOMPRESSED_VERSION = 2
 
 
 class DamagedShardError(ValueError):
@@ -38,103 +47,89 @@ class DamagedShardError(ValueError):
         return f"{self.cause}: run the same simulate command again to repair it"
 
 
-@dataclass(frozen=True)
-class Column:
-    """One array of the record, for all of a shard's episodes. `shape` is that of one episode's row."""
+def compress(
+    records: Any, version: int = FORMAT_VERSION, map_rows: Callable[..., Iterable[Any]] = map
+) -> Any:
+    """Stacked records as `write_shard` takes them: each large array is a list of each episode's chunks."""
 
-    name: str
-    offset: int
-    shape: tuple[int, ...]
-    dtype: np.dtype
-    row_bytes: int
+    def compressed(rows: np.ndarray) -> np.ndarray | list[list[Chunk]]:
+        length = _chunk_length(rows.shape, rows.dtype, version)
+        return rows if length is None else list(map_rows(Encoder.fitted(rows[0], length), rows))
 
-    @classmethod
-    def of(cls, dataset: h5py.Dataset) -> Self:
-        offset, shape, dtype = dataset.id.get_offset(), dataset.shape[1:], dataset.dtype
-        row_bytes = math.prod(shape) * dtype.itemsize
-        if dtype.kind not in "biufc" or (offset is None and row_bytes):
-            raise OSError(f"{dataset.name} is not a plain array of numbers")
-        return cls(dataset.name, offset or 0, shape, dtype, row_bytes)
-
-    def read(self, descriptor: int, row: int) -> np.ndarray:
-        array: Any = np.empty(self.shape, self.dtype)
-        offset = self.offset + row * self.row_bytes
-        done = os.preadv(descriptor, [array], offset)
-        while done < self.row_bytes:  # one call gives 2 GB at most
-            if not (count := os.preadv(descriptor, [array.reshape(-1).view(np.uint8)[done:]], offset + done)):
-                raise ChecksumError(f"it ends within {self.name}")
-            done += count
-        return array
-
-    def write(self, descriptor: int, row: int, rows: np.ndarray) -> None:
-        write_at(descriptor, self.offset + row * self.row_bytes, rows.reshape(-1).view(np.uint8).data)
+    return map_arrays(compressed, records)
 
 
-@dataclass(frozen=True)
-class Layout:
-    """A shard's arrays, and the table of their checksums.
-
-    Attributes:
-        record: The record's structure, with a `Column` in the place of each array.
-        checksum_columns: Each array's column in that table, in order of name.
-    """
-
-    record: dict[str, Any]
-    checksum_columns: dict[str, int]
-    checksums: Column
-
-    @classmethod
-    def of(cls, file: h5py.File) -> Self:
-        names: list[str] = []
-        record = hdf5.read(file, Column.of)
-        map_arrays(lambda column: names.append(column.name), record)
-        checksum_columns = {name: place for place, name in enumerate(sorted(names))}
-        return cls(record, checksum_columns, Column.of(file[hdf5.CHECKSUMS]))
-
-    def read(self, descriptor: int, row: int, episode: int, keys: tuple[str, ...] | None = None) -> Any:
-        """One episode's record, or these keys of it, checked."""
-        expected = self.checksums.read(descriptor, row).tolist()
-
-        def checked(column: Column) -> Any:
-            array = column.read(descriptor, row)
-            if checksum(array, episode) != expected[self.checksum_columns[column.name]]:
-                raise ChecksumError(f"{column.name} of episode {episode:,} does not match its checksum")
-            return array if array.ndim else array[()]
-
-        return map_arrays(checked, self.record if keys is None else {key: self.record[key] for key in keys})
-
-    def write(self, descriptor: int, row: int, episodes: range, records: Any) -> None:
-        """Put the stacked records of these episodes in their rows, from `row` on."""
-        table = np.empty((len(episodes), len(self.checksum_columns)), CHECKSUM)
-
-        def put(column: Column, rows: np.ndarray) -> None:
-            rows = np.ascontiguousarray(rows, column.dtype).reshape(len(episodes), math.prod(column.shape))
-            table[:, self.checksum_columns[column.name]] = list(map(checksum, rows, episodes))
-            column.write(descriptor, row, rows)
-
-        map_arrays(put, self.record, records)
-        self.checksums.write(descriptor, row, table)
+def write_shard(
+    target: AtomicFile, episodes: range, like: Any, batches: Iterable[Any], version: int = FORMAT_VERSION
+) -> None:
+    """Fill a file with these episodes, from batches of records shaped `like` that `compress` gave, as they come."""
+    # HDF5 writes through Python, and cannot close a file after an exception there. Ctrl-C reaches only this thread.
+    with ThreadPoolExecutor(1, "worldmodel-hdf5") as thread:
+        stack = ExitStack()
+        try:
+            file = thread.submit(stack.enter_context, hdf5.new_file(target, version)).result()
+            writer = thread.submit(_Writer, file, target.file.fileno(), episodes, like, version).result()
+            for batch in batches:
+                thread.submit(writer.append, batch).result()
+            thread.submit(writer.finish).result()
+        finally:
+            thread.submit(stack.close).result()
 
 
-def checksum(array: Any, episode: int) -> int:
-    """CRC-32, seeded with the episode's number so that a valid row in the wrong place fails too."""
-    return zlib.crc32(array, episode)
+class _Writer:
+    def __init__(self, file: hdf5.NewFile, descriptor: int, episodes: range, like: Any, version: int) -> None:
+        def make(group: h5py.Group, name: str, shape: tuple[int, ...], dtype: np.dtype) -> h5py.Dataset:
+            if (length := _chunk_length(shape, dtype, version)) is None:
+                return hdf5.contiguous(group, name, shape, dtype)
+            chunk = (1, length, *shape[2:])
+            return group.create_dataset(name, shape, dtype, chunks=chunk, shuffle=True, compression=1)
 
-
-def write_shard(target: AtomicFile, episodes: range, like: Any, batches: Iterable[Any]) -> None:
-    """Fill a file with these episodes, from batches of records shaped `like`, as they come."""
-    with hdf5.new_file(target, FORMAT_VERSION) as file:
         file.attrs["first_episode"] = episodes.start
-        arrays: list[Any] = []
-        map_arrays(arrays.append, hdf5.create(file, like, len(episodes), hdf5.contiguous))
-        hdf5.contiguous(file, hdf5.CHECKSUMS, (len(episodes), len(arrays)), CHECKSUM)
-        layout = Layout.of(file)
-    row = 0
-    for batch in batches:
-        count = len(batch["diverged"])
-        layout.write(target.file.fileno(), row, episodes[row : row + count], batch)
-        row += count
-    assert row == len(episodes)
+        self._datasets = hdf5.create(file, like, len(episodes), make)
+        arrays = list(map(array_of, arrays_in(self._datasets)))
+        checksums = sum(isinstance(array, Contiguous) for array in arrays)
+        chunks = sum(array.chunks for array in arrays if isinstance(array, Chunked))
+        hdf5.contiguous(file, hdf5.CHECKSUMS, (len(episodes), checksums), CHECKSUM)
+        if chunks:
+            hdf5.contiguous(file, hdf5.CHUNK_INDEX, (len(episodes), chunks), INDEX_ENTRY)
+        self._file, self._descriptor, self._episodes, self._layout = (
+            file,
+            descriptor,
+            episodes,
+            Layout.of(file),
+        )
+        self._index, self._row = np.zeros((len(episodes), chunks), INDEX_ENTRY), 0
+
+    def append(self, batch: Any) -> None:
+        episodes, layout = self._episodes[self._row : self._row + len(batch["diverged"])], self._layout
+        checksums = np.empty((len(episodes), *layout.checksums.shape), CHECKSUM)
+
+        def put(array: Contiguous | Chunked, dataset: h5py.Dataset, rows: Any) -> None:
+            if isinstance(array, Chunked):
+                self._put_chunks(array, dataset, rows)
+                return
+            rows = np.ascontiguousarray(rows, array.dtype).reshape(len(episodes), math.prod(array.shape))
+            checksums[:, layout.columns[array.name]] = list(map(checksum, rows, episodes))
+            array.write(self._descriptor, self._row, rows)
+
+        map_arrays(put, layout.record, self._datasets, batch)
+        layout.checksums.write(self._descriptor, self._row, checksums)
+        self._file.raise_write_error()
+        self._row += len(episodes)
+
+    def finish(self) -> None:
+        assert self._row == len(self._episodes)
+        if self._layout.index is not None:
+            _locate_chunks(self._file, self._layout, self._index)
+            self._layout.index.write(self._descriptor, 0, self._index)
+
+    def _put_chunks(self, array: Chunked, dataset: h5py.Dataset, rows: list[list[Chunk]]) -> None:
+        checksums, first = self._index["checksum"], self._layout.columns[array.name]
+        for row, chunks in enumerate(rows, self._row):
+            for number, chunk in enumerate(chunks):
+                corner = (row, number * array.length) + (0,) * (len(array.shape) - 1)
+                dataset.id.write_direct_chunk(corner, chunk.data, chunk.filter_mask)
+                checksums[row, first + number] = chunk_checksum(chunk, self._episodes[row], first + number)
 
 
 def find_damage(folder: Path, manifest: Manifest, shard: int, *, thorough: bool) -> str | None:
@@ -143,8 +138,14 @@ def find_damage(folder: Path, manifest: Manifest, shard: int, *, thorough: bool)
     try:
         with open_shard(path, episodes) as file, path.open("rb", buffering=0) as raw:
             layout = Layout.of(file)
+            if (
+                thorough and layout.index is not None
+            ):  # other programs find the chunks through HDF5's own index
+                index = file[hdf5.CHUNK_INDEX][...]
+                if (_locate_chunks(file, layout, index.copy()) != index).any():
+                    raise ChecksumError("its two indexes of chunks differ")
             for row, episode in enumerate(episodes if thorough else ()):
-                layout.read(raw.fileno(), row, episode)
+                layout.read(raw.fileno(), row, episode, Selection())
     except DamagedShardError as error:
         return error.cause
     return None
@@ -169,10 +170,19 @@ def open_shard(path: Path, episodes: range) -> Iterator[h5py.File]:
         raise DamagedShardError(path, f"it is truncated, at {size:,} bytes" if cut else error) from None
 
 
-def map_arrays(function: Callable[..., Any], tree: Any, *others: Any) -> Any:
-    """`jax.tree.map` for records, so that a data loader's processes need not import JAX."""
-    if type(tree) is dict:
-        return {key: map_arrays(function, tree[key], *[other[key] for other in others]) for key in tree}
-    if type(tree) in (list, tuple):
-        return type(tree)(map_arrays(function, *items) for items in zip(tree, *others, strict=True))
-    return None if tree is None else function(tree, *others)
+def _chunk_length(shape: tuple[int, ...], dtype: np.dtype, version: int) -> int | None:
+    return None if version == UNCOMPRESSED_VERSION else chunk_length(shape[1:], dtype)
+
+
+def _locate_chunks(file: h5py.File, layout: Layout, index: np.ndarray) -> np.ndarray:
+    """Fill in `index` with what HDF5 knows of each chunk, which is all but its checksum."""
+    offsets, sizes, masks = index["offset"], index["size"], index["filter_mask"]
+    for array in arrays_in(layout.record):
+
+        def note(chunk: Any, array: Chunked = array) -> None:
+            at = chunk.chunk_offset[0], layout.columns[array.name] + chunk.chunk_offset[1] // array.length
+            offsets[at], sizes[at], masks[at] = chunk.byte_offset, chunk.size, chunk.filter_mask
+
+        if isinstance(array, Chunked):
+            file[array.name].id.chunk_iter(note)
+    return index

@@ -11,7 +11,7 @@ from ... import store
 from ..._geometry.scene_dict import AXES
 from ..._runtime import checks
 from ..._runtime.files import AtomicFile, atomic_folder
-from ...store._shard import map_arrays
+from ...store._layout import map_arrays
 
 JSON_LINES_VERSION = 1
 

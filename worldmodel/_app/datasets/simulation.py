@@ -14,13 +14,13 @@ from typing import Any
 
 from ..._runtime import checks
 from ..._runtime.files import PARTIAL, AtomicFile, explain_full_disk
-from ...store._manifest import FORMAT_VERSION, MANIFEST, SHARD_PATTERN, Manifest, shard_path
+from ...store._manifest import MANIFEST, SHARD_PATTERN, Manifest, shard_path
 from ...store._shard import find_damage
 from ..cluster import task_runner
 from ..config import load_config
 from .workers import MAX_EPISODES, ConfigReference, Simulator, WorkerPool, Written, manifest_difference
 
-SHARD_SIZE = 1024  # episodes, unless they would take more than SHARD_BYTES
+SHARD_SIZE = 1024  # episodes, unless they would take more than SHARD_BYTES before compression
 SHARD_BYTES = 2**30
 MAX_SHARDS = 10**6
 MAX_SEED = 2**32 - 1
@@ -65,8 +65,7 @@ def simulate_to_folder(
     if overwrite and jobs > 1:
         raise ValueError("--overwrite would make each job remove the others' shards: empty the folder first")
     loaded = load_config(config, overrides)
-    asked = {"episodes": episodes, "seed": seed, "config": loaded.resolved, "files": loaded.files}
-    request: dict[str, Any] = asked | {"format_version": FORMAT_VERSION}
+    request = {"episodes": episodes, "seed": seed, "config": loaded.resolved, "files": loaded.files}
     if shard_size is not None:
         request["shard_size"] = shard_size
     stored = _stored_manifest(folder, request, overwrite=overwrite)
@@ -103,6 +102,11 @@ def _stored_manifest(folder: Path, request: dict[str, Any], *, overwrite: bool) 
             )
         return None
     stored = Manifest.read(folder)
+    if not overwrite and stored.format_version == 1:
+        raise FileExistsError(
+            f"{folder} has format version 1, which can be read but not resumed: "
+            "choose another folder, or give --overwrite"
+        )
     if not overwrite and (change := manifest_difference(stored, request)):
         raise FileExistsError(
             f"{folder} holds a different data set ({change}): choose another folder, or give --overwrite"
@@ -225,8 +229,9 @@ def _check_versions(folder: Path, then: dict[str, str], now: dict[str, str]) -> 
 
 
 def _warn_if_no_room(folder: Path, needed: int) -> None:
-    """It is no error, since a file system may compress, and room can be made while the run goes on."""
+    """It is no error, since compression may save enough, and room can be made while the run goes on."""
     if needed > (free := shutil.disk_usage(folder).free):
         warnings.warn(
-            f"this will take {needed / 1e9:,.3g} GB, and {folder} has {free / 1e9:,.3g} GB free", stacklevel=2
+            f"this takes {needed / 1e9:,.3g} GB before compression, and {folder} has {free / 1e9:,.3g} GB free",
+            stacklevel=2,
         )

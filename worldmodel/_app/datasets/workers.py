@@ -5,7 +5,7 @@ import math
 import os
 import uuid
 from collections import deque
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
@@ -17,12 +17,15 @@ from typing import Any, TypeVar
 import jax
 import numpy as np
 
+from worldmodel_renderers._numba import cores
+
 from ... import _physics
 from ..._episode.simulation import batched_episode, by_body
 from ..._runtime import hdf5
 from ..._runtime.files import AtomicFile, explain_full_disk
+from ..._runtime.threads import map_in_order
 from ...store._manifest import Manifest, shard_path
-from ...store._shard import write_shard
+from ...store._shard import compress, write_shard
 from ..cluster import TaskRunner
 from ..config import LoadedConfig, load_config
 from ..config.comparison import first_difference
@@ -83,7 +86,7 @@ class Simulator:
     ) -> Written:
         """Write those of `shards` that are missing or `damaged`, and that no other process is writing.
 
-        Three things overlap: later chunks are computed, this one is written, and the last shard is flushed.
+        While one chunk is written, later ones are computed and compressed, and the last shard is flushed.
         """
         written = Written()
         claimed: deque[tuple[AtomicFile, range]] = deque()  # in the order in which their chunks will come
@@ -103,7 +106,7 @@ class Simulator:
 
         def counted(pieces: Iterable[Any]) -> Iterator[Any]:
             for piece in pieces:
-                yield by_body(piece)
+                yield piece
                 written.simulated += len(piece["diverged"])
                 written.diverged += int(piece["diverged"].sum())
                 progress(len(piece["diverged"]))
@@ -113,24 +116,21 @@ class Simulator:
                 if manifest_difference(Manifest.read(folder), manifest.to_json()):
                     raise FileExistsError(f"{folder} was overwritten with another data set meanwhile")
                 target.commit()
-                if hasattr(
-                    os, "posix_fadvise"
-                ):  # so that shards do not push everything else out of the page cache
+                if hasattr(os, "posix_fadvise"):  # or shards push everything else out of the page cache
                     os.posix_fadvise(target.file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
-        stream = self._run.stream(self._keys, keys(), self._shared, manifest.chunk_size)
         flushing: Future[None] | None = None
         try:
             with (
                 explain_full_disk(folder, "Finished shards are kept"),
                 ThreadPoolExecutor(1) as flusher,
-                closing(stream) as results,
+                closing(self._compressed(keys(), manifest)) as results,
             ):
                 for first in results:
                     target, episodes = claimed[0]
                     rest = itertools.islice(results, len(episodes[:: manifest.chunk_size]) - 1)
                     pieces = itertools.chain([first], rest)
-                    write_shard(target, episodes, self._like, counted(pieces))
+                    write_shard(target, episodes, self._like, counted(pieces), manifest.format_version)
                     earlier, flushing = flushing, flusher.submit(commit, claimed.popleft()[0])
                     if earlier:
                         earlier.result()
@@ -140,6 +140,15 @@ class Simulator:
             for target, _ in claimed:
                 target.close()
         return written
+
+    def _compressed(self, chunks: Iterable[np.ndarray], manifest: Manifest) -> Generator[Any, None, None]:
+        """The records for each chunk of keys. Those that wait their turn are compressed already, to save memory."""
+        run, workers = self._run._runner(self._keys, self._shared, manifest.chunk_size)
+        # An accelerator has fewer workers than the machine has cores.
+        with ThreadPoolExecutor(cores(), "worldmodel-deflate") as pool:
+            yield from map_in_order(
+                lambda keys: compress(by_body(run(keys)), manifest.format_version, pool.map), chunks, workers
+            )
 
 
 @dataclass(frozen=True)
