@@ -1,13 +1,17 @@
 """Frames a second of each renderer and of its peers, from poses in the world to images on the host.
 
-    python benchmarks/rendering.py [--sizes 64x64 128x128 640x480] [--workloads primitives meshes]
+    python benchmarks/rendering.py [depth] [color] [--sizes 64x64 128x128 640x480] [--workloads primitives meshes]
 
-Ours draw depth and segmentation through `jit(vmap(render))`, and the peers depth alone. `mujoco.Renderer` and
-MuJoCo Warp need newer MuJoCo and PyOpenGL than brax and pyrender allow, so the first run installs them into an
-environment of their own. Put `taskset -c 0` in front to give both sides one core.
+depth  Ours draw depth and segmentation through `jit(vmap(render))`, and the peers depth alone. `mujoco.Renderer` and
+       MuJoCo Warp need newer MuJoCo and PyOpenGL than brax and pyrender allow, so the first run installs them into an
+       environment of their own.
+color  `raster` against `pyrender`, both with shadows and four samples a pixel. It takes about a minute.
+
+Put `taskset -c 0` in front to give both sides one core.
 """
 
 import argparse
+import itertools
 import json
 import os
 import subprocess
@@ -29,6 +33,8 @@ from worldmodel_renderers import shapes
 PEER_SCRIPT = Path(__file__).parent / "peers" / "render_peer.py"
 PEER_PACKAGES = ["mujoco==4.2.0", "mujoco-warp==4.2.0"]
 PEERS = {"pyrender loop": "pyrender", "mujoco.Renderer": "mujoco", "MuJoCo Warp": "warp"}
+
+TARGET_SIZES, COLOR_TARGET = ("64x64", "128x128"), 10
 
 # Each is a back end, a workload, a baseline, and how many times faster it must be at 64² and 128².
 TARGETS = [
@@ -82,9 +88,9 @@ def seconds(run):
     return float(np.median(times))
 
 
-def time_ours(backend, world, camera, poses):
-    with wm.renderer(world, camera, backend) as render:
-        batch = jax.jit(jax.vmap(lambda pose: render(world.scene(pose))))
+def time_ours(backend, world, camera, poses, backdrop=None, **options):
+    with wm.renderer(world, camera, backend, **options) as render:
+        batch = jax.jit(jax.vmap(lambda pose: render(world.scene(pose), backdrop=backdrop)))
         first = jax.tree.map(lambda x: x[:16].copy(), jax.device_get(batch(poses)))
         return seconds(lambda: jax.device_get(batch(poses))), first
 
@@ -134,9 +140,9 @@ def save_scene(path, world, camera, poses):
     )
 
 
-def check_same(name, depth, reference):
+def check_same(name, images, reference):
     """Loose enough for coarse spheres and for pyrender's off-centre samples, and not for a wrong scene."""
-    error, on_bodies = abs(depth - reference.depth), reference.segmentation >= 0
+    error, on_bodies = abs(images - reference.depth), reference.segmentation >= 0
     if np.median(error[on_bodies]) > 0.01 or np.mean(error > 0.15) > 0.03:
         sys.exit(
             f"{name} drew something else: its median error on bodies is {np.median(error[on_bodies]):.3f} m"
@@ -153,30 +159,83 @@ def peer_python(folder):
     return python
 
 
-def measure(workload, width, height, other_python):
-    """Frames a second by renderer. Large images take fewer frames, to fit in memory."""
-    with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
-        world = wm.World({"primitives": primitives, "meshes": meshes}[workload](folder))
+def depth(workload, folder, world, camera, poses, arguments):
+    """Frames a second by renderer, and the ratios, each with its name and its target."""
+    save_scene(folder / "scene.npz", world, camera, poses)
+    times = {"writing only": time_ours(WritingOnly, world, camera, poses)[0]}
+    times["raster"], reference = time_ours("raster", world, camera, poses)
+    for backend in ("jax", "pyrender"):
+        times[backend], frames = time_ours(backend, world, camera, poses)
+        check_same(backend, frames.depth, reference)
+    other_python = peer_python(arguments.peer_env)
+    for label, peer in PEERS.items():
+        times[label], images = time_peer(peer, sys.executable if peer == "pyrender" else other_python, folder)
+        check_same(label, images, reference)
+    rates = {label: len(poses) / taken for label, taken in times.items()}
+    baselines = rates | {"fastest peer": max(rates[label] for label in PEERS)}
+    ratios = [
+        (f"{backend} ÷ the {baseline}", rates[backend] / baselines[baseline], target)
+        for backend, name, baseline, target in TARGETS
+        if name == workload
+    ]
+    return rates, [
+        *ratios,
+        ("raster's time ÷ that of writing only", rates["writing only"] / rates["raster"], None),
+    ]
+
+
+def color(workload, folder, world, camera, poses, arguments):
+    """pyrender always takes four samples, so it gets no `antialias`. Its time for a frame needs no large batch."""
+    texture = wm.Backdrop(np.random.default_rng(0).integers(100, 256, (32, 32, 3), np.uint8))
+    cases = {
+        "raster, plain": ("raster", {}),
+        "raster": ("raster", {"antialias": 2, "shadows": True}),
+        "raster, textured": ("raster", {"antialias": 2, "shadows": True, "backdrop": texture}),
+        "pyrender, plain": ("pyrender", {}),
+        "pyrender": ("pyrender", {"shadows": True}),
+        "pyrender, textured": ("pyrender", {"shadows": True, "backdrop": texture}),
+    }
+    rates, images = {}, {}
+    for label, (backend, options) in cases.items():
+        some = poses[:16] if backend == "pyrender" else poses
+        taken, frames = time_ours(backend, world, camera, some, channels=["rgb"], **options)
+        rates[label], images[label] = len(some) / taken, frames.rgb.astype(int)
+    for kind in ("", ", textured"):
+        if (alike := np.mean(abs(images["raster" + kind] - images["pyrender" + kind]) < 32)) < 0.97:
+            sys.exit(
+                f"pyrender{kind} drew something else: only {alike:.0%} of its values are near those of raster"
+            )
+    return rates, [
+        ("raster ÷ pyrender", rates["raster"] / rates["pyrender"], COLOR_TARGET),
+        ("both with a textured floor", rates["raster, textured"] / rates["pyrender, textured"], None),
+        ("raster ÷ pyrender without shadows", rates["raster"] / rates["pyrender, plain"], None),
+    ]
+
+
+def report(part, workload, size, arguments):
+    """Returns how many targets were missed. Large images take fewer frames, to fit in memory."""
+    width, height = map(int, size.split("x"))
+    with tempfile.TemporaryDirectory() as folder:
+        world = wm.World({"primitives": primitives, "meshes": meshes}[workload](Path(folder)))
         camera = wm.Camera.look_at((0, -1.6, 1.1), (0, 0, 0.1), width, height, fov=45)
         poses = random_poses(1024 if width * height <= 128**2 else 64, len(world.bodies))
-        save_scene(folder / "scene.npz", world, camera, poses)
-
-        times = {"writing only": time_ours(WritingOnly, world, camera, poses)[0]}
-        times["raster"], reference = time_ours("raster", world, camera, poses)
-        for backend in ("jax", "pyrender"):
-            times[backend], frames = time_ours(backend, world, camera, poses)
-            check_same(backend, frames.depth, reference)
-        for label, peer in PEERS.items():
-            times[label], depth = time_peer(
-                peer, sys.executable if peer == "pyrender" else other_python, folder
-            )
-            check_same(label, depth, reference)
-    return {label: len(poses) / taken for label, taken in times.items()}
+        rates, ratios = part(workload, Path(folder), world, camera, poses, arguments)
+    print(f"\n{part.__name__}, {workload}, {size}, frames a second")
+    for label, rate in rates.items():
+        print(f"  {label:<20}{rate:>10,.0f}")
+    missed = 0
+    for label, ratio, target in ratios:
+        verdict = ""
+        if target and size in TARGET_SIZES:
+            verdict = f" (target {target}×{'' if ratio >= target else ', MISSED'})"
+            missed += ratio < target
+        print(f"  {label}: {ratio:.1f}×{verdict}", flush=True)
+    return missed
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("parts", nargs="*", metavar="PART")
     parser.add_argument("--sizes", nargs="+", default=["64x64", "128x128", "640x480"])
     parser.add_argument(
         "--workloads", nargs="+", default=["primitives", "meshes"], choices=["primitives", "meshes"]
@@ -185,26 +244,11 @@ def main():
         "--peer-env", type=Path, default=Path.home() / ".cache" / "worldmodel" / "render-peers"
     )
     arguments = parser.parse_args()
-    python, missed = peer_python(arguments.peer_env), 0
-
-    for workload in arguments.workloads:
-        for size in arguments.sizes:
-            rates = measure(workload, *map(int, size.split("x")), python)
-            print(f"\n{workload}, {size}, frames a second")
-            for label, rate in rates.items():
-                print(f"  {label:<16}{rate:>10,.0f}")
-            rates["fastest peer"] = max(rates[label] for label in PEERS)
-            for backend, _, baseline, target in (row for row in TARGETS if row[1] == workload):
-                ratio, verdict = rates[backend] / rates[baseline], ""
-                if size in ("64x64", "128x128"):
-                    verdict = f" (target {target}×{'' if ratio >= target else ', MISSED'})"
-                    missed += ratio < target
-                print(f"  {backend} is {ratio:.1f}× the {baseline}{verdict}")
-            print(
-                f"  raster takes {rates['writing only'] / rates['raster']:.1f}× the time of writing only",
-                flush=True,
-            )
-    return 1 if missed else 0
+    parts = {"depth": depth, "color": color}
+    if unknown := set(arguments.parts) - set(parts):
+        parser.error(f"there is no part {unknown.pop()}: choose from {', '.join(parts)}")
+    cases = itertools.product(arguments.parts or parts, arguments.workloads, arguments.sizes)
+    return 1 if sum(report(parts[part], workload, size, arguments) for part, workload, size in cases) else 0
 
 
 if __name__ == "__main__":

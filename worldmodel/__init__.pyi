@@ -16,6 +16,7 @@ from ._episode import simulate_ragged as simulate_ragged
 from ._geometry.bodies import Body as Body
 from ._geometry.camera import Camera as Camera
 from ._geometry.scene import Scene as Scene
+from ._render import Backdrop as Backdrop
 from ._render import Frame as Frame
 from ._render import Light as Light
 from ._render import Renderer as Renderer

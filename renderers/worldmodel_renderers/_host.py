@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ._protocol import CHANNELS, Images, Setup, View, pick
+from ._protocol import CHANNELS, Backdrops, Images, Setup, View, pick
 from ._registry import Backend, name_of
 
 
@@ -66,9 +66,9 @@ class Batched:
         else:
             self._made = SimpleNamespace(render=partial(backend, setup, **options))
 
-    def render_batch(self, views: View, out: Images) -> None:
+    def render_batch(self, views: View, out: Images, backdrops: Backdrops | None = None) -> None:
         if hasattr(self._made, "render_batch"):
-            self._made.render_batch(views, out)
+            self._made.render_batch(views, out, *([] if backdrops is None else [backdrops]))
             return
         for frame in range(len(views.pose)):
             images = self._made.render(pick(views, frame))

@@ -11,7 +11,7 @@ from typing import Any
 import loky
 
 from ._host import Batched
-from ._protocol import Images, Setup, View, pick
+from ._protocol import Backdrops, Images, Setup, View, pick
 from ._registry import Backend, name_of
 
 START_SECONDS = 120.0
@@ -31,14 +31,16 @@ class Pool:
         self._lock = threading.Lock()
         self._started()
 
-    def render_batch(self, views: View, out: Images) -> None:
+    def render_batch(self, views: View, out: Images, backdrops: Backdrops | None = None) -> None:
         frames = len(views.pose)
         length = min(-(-frames // self._processes), 16) if self._batch_first else 1
         runs = [slice(start, start + length) for start in range(0, frames, length)]
         # One batch at a time: it keeps every process busy, and time spent queueing would look like a hang.
         with self._lock:
             executor = self._started()
-            tasks = (partial(_render, pick(views, run)) for run in runs)
+            tasks = (
+                partial(_render, pick(views, run), backdrops and backdrops.of_frames(run)) for run in runs
+            )
             for run, images in zip(runs, self._results(executor, tasks, self._timeout * length), strict=True):
                 for channel, image in images.items():
                     out[channel][run] = image
@@ -93,8 +95,8 @@ def _start() -> None:
         atexit.register(_worker["renderer"].close)
 
 
-def _render(views: View) -> Images:
+def _render(views: View, backdrops: Backdrops | None) -> Images:
     _start()
     out = _worker["renderer"].setup.empty(len(views.pose))
-    _worker["renderer"].render_batch(views, out)
+    _worker["renderer"].render_batch(views, out, backdrops)
     return out

@@ -11,11 +11,12 @@ has one of these methods:
 set the attributes of `Traits`.
 """
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
+from numbers import Integral
 from typing import Any, NamedTuple, Self
 
 import numpy as np
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Bool, Float, Int, UInt8
 
 from ._formulas import RAY_CASTERS, Intrinsics, unproject
 from .shapes._base import Shape, tessellate
@@ -127,6 +128,52 @@ def pick(views: View, frames: int | slice) -> View:
     return View(*(field[frames] for field in views))
 
 
+class Backdrops(NamedTuple):
+    """What is behind the bodies in a batch of colour images. `None` stands for the renderer's own floor or sky.
+
+    An axis of length 1 is shared by all frames, or by all of a background's rows or columns.
+
+    Attributes:
+        floor: A texture that repeats, top row first.
+        floor_mapping: From the world's x and y to that texture's u and v, which are as for a `Mesh`.
+        background: What each pixel shows where nothing is hit.
+    """
+
+    floor: UInt8[Array, "#frames rows columns 3"] | None = None
+    floor_mapping: Float[Array, "#frames 2 2"] = np.eye(2, dtype=np.float32)[None]
+    background: UInt8[Array, "#frames #height #width 3"] | None = None
+
+    def of_frames(self, frames: slice) -> Self:
+        return self._make(field if field is None or len(field) == 1 else field[frames] for field in self)
+
+
+MOST_ANTIALIAS, MOST_SAMPLES_ACROSS = 8, 16_384
+
+
+def color_options(setup: Setup, antialias: Any, shadows: Any) -> tuple[int, bool]:
+    """These two options of a bundled renderer, checked. The first becomes the samples along a pixel's side."""
+    if not isinstance(shadows, bool | np.bool_):
+        raise ValueError(f"shadows must be True or False, not {shadows!r}")
+    samples = 1 + antialias if isinstance(antialias, bool) else antialias
+    if not isinstance(samples, Integral) or not 1 <= int(samples) <= MOST_ANTIALIAS:
+        raise ValueError(
+            f"antialias is the number of samples along each side of a pixel, from 1 to {MOST_ANTIALIAS}, "
+            f"not {antialias!r}"
+        )
+    if (side := max(setup.width, setup.height)) * int(samples) > max(side, MOST_SAMPLES_ACROSS):
+        raise ValueError(
+            f"antialias={samples} takes {side * int(samples):,} samples across an image of {side:,} pixels, "
+            f"and the limit is {MOST_SAMPLES_ACROSS:,}"
+        )
+    return int(samples), bool(shadows)
+
+
+def supersampled(setup: Setup, n: int) -> Setup:
+    """The same view, with n × n pixels in the place of each."""
+    fx, fy, cx, cy = setup.fx * n, setup.fy * n, setup.cx * n + (n - 1) / 2, setup.cy * n + (n - 1) / 2
+    return replace(setup, width=setup.width * n, height=setup.height * n, fx=fx, fy=fy, cx=cx, cy=cy)
+
+
 @dataclass(frozen=True)
 class Traits:
     """What a renderer may say about itself, as attributes of its class or function.
@@ -136,11 +183,13 @@ class Traits:
         thread_safe: Calls may come from any thread, several at once. Otherwise it is made, called and closed
             on one thread of its own.
         windows: It honours `View.corner`. Otherwise a window is cut from its whole image.
+        backdrops: Its `render_batch` takes `Backdrops` as a third argument. Only bundled renderers set this.
     """
 
     channels: tuple[str, ...] = ("depth", "segmentation")
     thread_safe: bool = False
     windows: bool = False
+    backdrops: bool = False
 
     @classmethod
     def of(cls, backend: Any) -> Self:

@@ -15,7 +15,8 @@ def choose(options: Collection[str] = (), *, on_host: bool = False) -> str:
     """
     if "softness" in options:
         return DIFFERENTIABLE
-    return FASTEST_ON_HOST if on_host or "threads" in options or platform() == "cpu" else DIFFERENTIABLE
+    on_host = on_host or any(option in options for option in ("threads", "antialias", "shadows"))
+    return FASTEST_ON_HOST if on_host or platform() == "cpu" else DIFFERENTIABLE
 
 
 def platform() -> str:

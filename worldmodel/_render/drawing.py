@@ -15,7 +15,7 @@ from jaxtyping import Array
 
 from worldmodel_renderers import Setup, View
 from worldmodel_renderers._host import Batched, check_images
-from worldmodel_renderers._protocol import CHANNELS, Images, empty_views
+from worldmodel_renderers._protocol import CHANNELS, Backdrops, Images, empty_views
 from worldmodel_renderers._registry import Backend, name_of
 
 from .._runtime.host import host_function
@@ -23,8 +23,8 @@ from .._runtime.host import host_function
 if TYPE_CHECKING:
     from worldmodel_renderers._processes import Pool
 
-Draw = Callable[[View, Array], Images]
-"""Takes a view and whether it is valid. The floating-point images of an invalid one are NaN."""
+Draw = Callable[[View, Array, Backdrops | None], Images]
+"""Takes a view, whether it is valid, and any backdrop. The floating-point images of an invalid view are NaN."""
 
 
 class OnHost:
@@ -35,11 +35,13 @@ class OnHost:
     ) -> None:
         made: list[Batched | Pool] = []
 
-        def render(packed: np.ndarray, out: Images) -> None:
+        def render(packed: np.ndarray, backdrops: Backdrops | None, out: Images) -> None:
+            if backdrops is not None:  # the frames may differ in nothing else
+                packed = np.broadcast_to(packed, (len(out["rgb"]), packed.shape[1]))
             views, valid = _unpack(packed, len(setup.shapes))
             for image in out.values():
                 _ask_for_huge_pages(image)
-            made[0].render_batch(views, out)
+            made[0].render_batch(views, out, backdrops)
             if not valid.all():
                 for image in out.values():
                     if image.dtype.kind == "f":
@@ -58,8 +60,8 @@ class OnHost:
             raise
         self._made = made
 
-    def __call__(self, view: View, valid: Array) -> Images:
-        return self._function(_pack(view, valid))
+    def __call__(self, view: View, valid: Array, backdrop: Backdrops | None) -> Images:
+        return self._function(_pack(view, valid), backdrop)
 
     def close(self) -> None:
         # JAX returns arrays before it has computed them, and some may still be waiting for this renderer.
@@ -85,7 +87,7 @@ class Traced:
 
         self._draw = jax.jit(draw)
 
-    def __call__(self, view: View, valid: Array) -> Images:
+    def __call__(self, view: View, valid: Array, backdrop: Backdrops | None) -> Images:
         return self._draw(view, valid)
 
     def close(self) -> None:
@@ -98,7 +100,7 @@ def with_gradients_of(draw: Draw, lender: Draw) -> Draw:
     borrowing = jax.custom_jvp(draw)
 
     @borrowing.defjvp
-    def _(primals: tuple[View, Array], tangents: tuple[View, Array]) -> tuple[Images, Images]:
+    def _(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[Images, Images]:
         images = borrowing(*primals)
         _, changes = jax.jvp(lender, primals, tangents)
         return images, {

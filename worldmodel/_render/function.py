@@ -12,7 +12,7 @@ from jaxtyping import Array
 
 from worldmodel_renderers import Setup, View
 from worldmodel_renderers._host import Batched, check_options, is_traced
-from worldmodel_renderers._protocol import CHANNELS, Images, Traits
+from worldmodel_renderers._protocol import CHANNELS, Backdrops, Images, Traits
 from worldmodel_renderers._registry import Backend, find, name_of
 from worldmodel_renderers.shapes._base import decimate
 
@@ -21,6 +21,7 @@ from .._geometry.scene import Scene
 from .._runtime import checks
 from .._world import World
 from . import frame
+from .backdrop import Backdrop, backdrop_arrays
 from .choice import AUTO, DIFFERENTIABLE, choose
 from .drawing import Draw, OnHost, Traced, with_gradients_of
 from .frame import DERIVED_FROM, Frame
@@ -53,7 +54,8 @@ def renderer(
         gradients_from: A differentiable renderer of the same world and camera, whose gradients this one uses.
         processes: Run a host renderer in this many processes, if it is slow, not thread-safe, or may crash.
         timeout: The seconds that those processes may go without finishing a frame.
-        **options: Go to the back end: `threads` for "raster", and `softness` for "jax".
+        **options: Go to the back end: `antialias` and `shadows` for "raster" and "pyrender", `threads` for
+            "raster", and `softness` for "jax".
     """
     if not isinstance(world, World) or not isinstance(camera, Camera):
         given = f"{type(world).__name__} and a {type(camera).__name__}"
@@ -95,7 +97,7 @@ def renderer(
         drawing = OnHost(partial(Pool, backend, setup, options, *limits), setup, name, thread_safe=True)
     else:
         drawing = OnHost(partial(Batched, backend, setup, options), setup, name, traits.thread_safe)
-    return Renderer(world, camera, channels, name, drawing, size, traits.windows, mount_index, gradients_from)
+    return Renderer(world, camera, channels, name, drawing, size, traits, mount_index, gradients_from)
 
 
 @dataclass(eq=False, repr=False)
@@ -108,7 +110,7 @@ class Renderer:
     _name: str
     _drawing: OnHost | Traced | None
     _size: tuple[int, int]
-    _draws_windows: bool
+    _traits: Traits
     _mount: int | None
     _gradients_from: "Renderer | None"
 
@@ -121,6 +123,7 @@ class Renderer:
         corner: ArrayLike | tuple[int, int] | None = None,
         next_scene: Scene | None = None,
         next_camera_pose: ArrayLike | None = None,
+        backdrop: Backdrop | None = None,
     ) -> Frame:
         """Draw one scene. Use `jax.vmap` for many scenes, or many cameras.
 
@@ -130,9 +133,10 @@ class Renderer:
             corner: The row and column at which the `window` starts. It is moved as far as needed to fit.
             next_scene: Where `flow` leads. By default, bodies keep their velocities for one step.
             next_camera_pose: Likewise. By default, the camera stays where it is, or on its mount.
+            backdrop: The floor's texture and the background, in colour images.
         """
         camera_pose = _checked_pose(self.camera.pose if camera_pose is None else camera_pose)
-        light = light if light is not None and {"rgb", "color"} & set(self.channels) else Light()
+        light = light if light is not None and self._has_color else Light()
         view_from = partial(view_of, light=light, corner=self._clipped_corner(corner), mount=self._mount)
         self.world._check_scene(scene)
         view, valid = view_from(scene, camera_pose)
@@ -151,7 +155,7 @@ class Renderer:
         draw: Draw = self._draw
         if self._gradients_from is not None:
             draw = with_gradients_of(draw, self._gradients_from._draw)
-        images = draw(view, valid)
+        images = draw(view, valid, self._backdrop_arrays(backdrop, view.corner))
         if "points" in self.channels:
             images["points"] = frame.points(self.camera, view.corner, images["depth"])
         if later is not None:
@@ -174,15 +178,32 @@ class Renderer:
     def __repr__(self) -> str:
         return f"Renderer({self._name}, {self._size[1]} × {self._size[0]}, {', '.join(self.channels)})"
 
-    def _draw(self, view: View, valid: Array) -> Images:
+    @property
+    def _has_color(self) -> bool:
+        return "rgb" in self.channels or "color" in self.channels
+
+    def _backdrop_arrays(self, backdrop: Backdrop | None, corner: Array) -> Backdrops | None:
+        if backdrop is None or not self._has_color:
+            return None
+        if not self._traits.backdrops:
+            raise ValueError(f"the renderer {self._name} cannot draw a backdrop: use raster or pyrender")
+        whole = self.camera.height, self.camera.width
+        arrays = backdrop_arrays(backdrop, whole)
+        if arrays.background is None or not self._traits.windows or self._size == whole:
+            return arrays
+        return arrays._replace(
+            background=_cut(jnp.broadcast_to(arrays.background, (*whole, 3)), corner, self._size)
+        )
+
+    def _draw(self, view: View, valid: Array, backdrop: Backdrops | None) -> Images:
         if self._drawing is None:
             raise RuntimeError(f"the renderer {self._name} has been closed")
-        if not {"rgb", "color"} & set(self.channels):
+        if not self._has_color:
             view = view._replace(color=jax.lax.stop_gradient(view.color))
-        if self._draws_windows or self._size == (self.camera.height, self.camera.width):
-            images = dict(self._drawing(view, valid))
+        if self._traits.windows or self._size == (self.camera.height, self.camera.width):
+            images = dict(self._drawing(view, valid, backdrop))
         else:
-            whole = self._drawing(view._replace(corner=jnp.zeros_like(view.corner)), valid)
+            whole = self._drawing(view._replace(corner=jnp.zeros_like(view.corner)), valid, backdrop)
             images = {name: _cut(image, view.corner, self._size) for name, image in whole.items()}
         if "color" in self.channels and "color" not in images:
             images["color"] = jnp.where(valid, images["rgb"] / jnp.float32(255), jnp.nan)

@@ -29,7 +29,9 @@ from . import frame
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Light:
-    """One distant light, which casts no shadows. Any field may differ from sample to sample.
+    """One distant light, which casts shadows if the renderer has `shadows=True`.
+
+    Any field may differ from sample to sample.
 
     Attributes:
         direction: Towards the light, in the world's frame. Its length does not matter.

@@ -18,8 +18,15 @@ _OPTIONS: dict[str, Any] = {"error_model": "numpy", "_nrt": False, "no_cfunc_wra
 inner = register_jitable(**_OPTIONS)
 inlined = register_jitable(forceinline=True, **_OPTIONS)
 
-_SOURCES = [Path(_formulas.__file__), *sorted(Path(__file__).parent.glob("*.py"))]
-kernel = entry_points(_SOURCES, _OPTIONS)
+
+def _sources(*names: str) -> list[Path]:
+    return [Path(__file__).with_name(f"{name}.py") for name in names]
+
+
+# A kernel is compiled again when one of these files changes.
+_GEOMETRY = [Path(_formulas.__file__), *_sources("compiler", "frames", "solids", "tables", "triangles")]
+kernel = entry_points(_GEOMETRY, _OPTIONS)
+color_kernel = entry_points(_GEOMETRY + _sources("sampling", "shading", "shadows", "textures"), _OPTIONS)
 
 for _, formula in inspect.getmembers(_formulas, inspect.isfunction):
     inlined(formula)

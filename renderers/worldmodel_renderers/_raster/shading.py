@@ -7,6 +7,7 @@ from .._formulas import (
     ONE,
     SKY,
     ZERO,
+    Value,
     Vector,
     along,
     barycentric,
@@ -26,15 +27,14 @@ from .._formulas import (
     unrotate,
 )
 from .._protocol import View
-from .compiler import inlined, inner, kernel, xp
+from .compiler import color_kernel, inlined, inner, xp
 from .frames import canvas_of, row_of, window_of
 from .solids import ray_through
 from .tables import BOX, CYLINDER, MESH, Bodies, Canvas, Lens, Paint
+from .textures import WHITE, bilinear
 
-WHITE = np.float32(255)
 
-
-@kernel
+@color_kernel
 def shade_frames(
     lens: Lens,
     bodies: Bodies,
@@ -47,11 +47,7 @@ def shade_frames(
     """Fill `normals` and `rgb`. Either may have no frames, and is then left out. A row of `rgb` is flat."""
     for frame in range(len(views.pose)):
         canvas, window = canvas_of(canvases, frame), window_of(lens, views, frame)
-        light = (
-            row_of(views.light_direction, frame),
-            row_of(views.light_color, frame),
-            row_of(views.ambient, frame),
-        )
+        light = light_of(views, frame)
         if len(normals):
             _floor_normals(window, views.world[frame], canvas.depth, normals[frame])
         if len(rgb):
@@ -62,19 +58,42 @@ def shade_frames(
                 if body < 0:
                     continue
                 ray = ray_through(window, np.float32(row), np.float32(col))
-                axes, origin = placement(views.pose[frame, body])
-                point = along(origin, unrotate(axes, ray), canvas.depth[row, col])
-                point, face = times(point, ONE / views.scale[frame, body]), canvas.face[row, col]
-                normal = facing(xp, rotate(axes, _normal(bodies, body, face, point)), ray)
+                face, pose, scale = canvas.face[row, col], views.pose[frame, body], views.scale[frame, body]
+                point, normal = surface_at(bodies, body, face, pose, scale, ray, canvas.depth[row, col])
                 if len(normals):
                     normals[frame, row, col, 0], normals[frame, row, col, 1], normals[frame, row, col, 2] = (
                         normal
                     )
                 if len(rgb):
-                    albedo = row_of(views.color[frame], body)
-                    if bodies.kind[body] == MESH:
-                        albedo = _tinted(albedo, _mesh_color(bodies, paint, body, face, point))
-                    _store(rgb[frame, row], col, lit(xp, albedo, normal, light[0], light[1], light[2]))
+                    albedo = albedo_at(bodies, paint, body, face, point, row_of(views.color[frame], body))
+                    store(rgb[frame, row], col, lit(xp, albedo, normal, light[0], light[1], light[2]))
+
+
+@inlined
+def light_of(views: View, frame: int) -> tuple[Vector, Vector, Vector]:
+    return (
+        row_of(views.light_direction, frame),
+        row_of(views.light_color, frame),
+        row_of(views.ambient, frame),
+    )
+
+
+@inlined
+def surface_at(
+    bodies: Bodies, body: int, face: int, pose: np.ndarray, scale: Value, ray: Vector, depth: Value
+) -> tuple[Vector, Vector]:
+    """The point of its shape where a ray hit a body, and the normal there in the camera's frame."""
+    axes, origin = placement(pose)
+    point = times(along(origin, unrotate(axes, ray), depth), ONE / scale)
+    return point, facing(xp, rotate(axes, _normal(bodies, body, face, point)), ray)
+
+
+@inlined
+def albedo_at(bodies: Bodies, paint: Paint, body: int, face: int, point: Vector, color: Vector) -> Vector:
+    """A body's `color`, times any that its mesh has at that point."""
+    return (
+        _tinted(color, _mesh_color(bodies, paint, body, face, point)) if bodies.kind[body] == MESH else color
+    )
 
 
 @inner
@@ -100,11 +119,11 @@ def _floor_colors(lens: Lens, world: np.ndarray, light: tuple, depth: np.ndarray
                 xp, along(origin, ray, depths[col]), floor_blur(xp, depths[col], ray[2], lens.fy)
             )
             color = lit(xp, (grey, grey, grey), up, light[0], light[1], light[2])
-            _store(colors, col, color if depths[col] > ZERO else SKY)
+            store(colors, col, color if depths[col] > ZERO else SKY)
 
 
 @inlined
-def _store(pixels: np.ndarray, col: int, color: Vector) -> None:
+def store(pixels: np.ndarray, col: int, color: Vector) -> None:
     pixels[3 * col] = np.int32(color[0] * WHITE + HALF)
     pixels[3 * col + 1] = np.int32(color[1] * WHITE + HALF)
     pixels[3 * col + 2] = np.int32(color[2] * WHITE + HALF)
@@ -146,15 +165,6 @@ def _mesh_color(bodies: Bodies, paint: Paint, body: int, face: int, point: Vecto
     height, width = paint.texture_size[body, 0], paint.texture_size[body, 1]
     if height == 0:
         return color
-
-    x = dot((paint.uv[i, 0], paint.uv[j, 0], paint.uv[k, 0]), weights) * np.float32(width) - HALF
-    y = (ONE - dot((paint.uv[i, 1], paint.uv[j, 1], paint.uv[k, 1]), weights)) * np.float32(height) - HALF
-    left, top, blend = np.floor(x), np.floor(y), (ZERO, ZERO, ZERO)
-    for down in range(2):
-        for across in range(2):
-            texel = (
-                paint.first_texel[body] + (int(top) + down) % height * width + (int(left) + across) % width
-            )
-            weight = (x - left if across else ONE - x + left) * (y - top if down else ONE - y + top)
-            blend = along(blend, row_of(paint.texels, texel), weight / WHITE)
-    return _tinted(color, blend)
+    u = dot((paint.uv[i, 0], paint.uv[j, 0], paint.uv[k, 0]), weights)
+    v = dot((paint.uv[i, 1], paint.uv[j, 1], paint.uv[k, 1]), weights)
+    return _tinted(color, bilinear(paint.texels, (paint.first_texel[body], height, width), u, v))
