@@ -1,9 +1,11 @@
 """Data sets at scale, on the workload of episode.py. Name the parts to run, or none for all.
 
-growth   peak memory and time at 100,000 episodes against 10,000. It needs 35 GB of disk.
+growth   peak memory and time at 100,000 episodes against 10,000. It needs 4 GB of disk.
 cores    two cores against one
 dask     two local workers, which must write what one process does
-disk     streaming to disk against `wm.simulate` into memory
+disk     streaming to disk against `wm.simulate` into memory, of whose rate it must keep 70 %
+size     the bundled configs' data sets, which must be at most half the size of their arrays
+memory   peak memory in writing and in reading frames, as episodes get 64 times as long or as many pixels
 reading  random access, as a training loop does it
 kills    a run that is killed at 20 random moments, against an uninterrupted one
 devices  each renderer on JAX's default device, which shows whether `auto` chooses well there
@@ -13,6 +15,7 @@ Each measurement has a process of its own. Rates leave out compiling, and end wh
 
 import argparse
 import hashlib
+import itertools
 import json
 import multiprocessing
 import os
@@ -62,6 +65,21 @@ def noise():
     numpyro.sample("depth", dist.Uniform().expand([STEPS, 64, 64]))
 
 
+def gliding(world, render, steps: int):
+    """Depth and colour of a ball that crosses the view, with no physics to compile."""
+    import numpyro
+
+    import worldmodel as wm
+
+    def step(scene, t):
+        frame = render(scene)
+        numpyro.deterministic("depth", frame.depth)
+        numpyro.deterministic("rgb", frame.rgb)
+        return scene.replace(pose=scene.pose.at[:, 0].add(0.5 / steps))
+
+    wm.rollout(step, world.scene(sample_poses()), steps)
+
+
 def use_cores(count):
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:count])
 
@@ -97,10 +115,14 @@ def to_disk(episodes, cores=None, overrides=(), workers=None):
         "actions": store.open("out")[1023]["action"].tolist(),
         "first shard": digest(Path("out/episodes-000000.h5")),
         "seconds": ended - begun,
-        "peak": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024,
+        "peak": peak_memory(),
         "streaming": max(resident),
         "bytes": sum(path.stat().st_size for path in Path("out").iterdir()) / episodes,
     }
+
+
+def peak_memory():
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
 
 
 def digest(path):
@@ -143,16 +165,26 @@ def read_rates():
     def drain(keys):
         return lambda: sum(len(batch["depth"]) for batch in store.open("out", keys).batches(64, seed=0))
 
+    def some(clips):
+        return lambda: list(map(len, itertools.islice(clips.batches(64, seed=0), 64)))
+
     def with_h5py():
         with h5py.File("out/episodes-000000.h5") as file:
             for row in random.Random(0).sample(range(1024), 100):
                 hdf5.read(file, lambda dataset, row=row: dataset[row])
 
-    total = len(store.open("out"))
+    episodes = store.open("out")
+    total = len(episodes)
     return {
         "whole records, from the disk": rate(total, drain(None), cold=True),
         "whole records, from the page cache": rate(total, drain(None), cold=False),
         "depth and action, from the page cache": rate(total, drain(["depth", "action"]), cold=False),
+        "single frames of depth and action": rate(
+            64 * 64, some(episodes.frames(["depth", "action"])), cold=False
+        ),
+        "clips of four steps of those": rate(
+            64 * 64, some(episodes.clips(["depth", "action"], 4)), cold=False
+        ),
         "whole records with h5py, unchecked": rate(100, with_h5py, cold=False),
     }
 
@@ -203,13 +235,73 @@ def disk():
     assert to_file["actions"] == in_memory["actions"]
     written, kept = to_file["rate"], in_memory["rate"]
     print(f"to disk {written:.0f} episodes a second, to memory {kept:.0f}: {written / kept:.0%}")
+    check(written >= 0.7 * kept, "70 % of the rate into memory")
+
+
+def check(is_met, target):
+    if not is_met:
+        print(f"MISSED: {target}")
+        missed.append(target)
+
+
+def simulated(config, episodes, overrides=()):
+    """The bytes of the data set's files and of its arrays, those of one chunk of episodes, and the peak memory."""
+    use_cores(2)
+    import jax
+
+    from worldmodel import store
+    from worldmodel._app.datasets.simulation import simulate_to_folder
+
+    simulate_to_folder(config, overrides, Path("other"), episodes=episodes, overwrite=True)
+    peak, stored = peak_memory(), store.open("other")
+    each = sum(array.nbytes for array in jax.tree.leaves(stored[0]))
+    files = sum(path.stat().st_size for path in Path("other").iterdir())
+    return files, each * episodes, each * stored.manifest["chunk_size"], peak
+
+
+def size():
+    for config in ("tabletop", "demo"):
+        files, arrays, *_ = apart(simulated, config, 256)
+        print(
+            f"{config}: {files / 1e6:.1f} MB of files hold {arrays / 1e6:.1f} MB of arrays: {files / arrays:.0%}"
+        )
+        check(files <= arrays / 2, f"half the size for {config}")
+
+
+def read_frames():
+    from worldmodel import store
+
+    frames = store.open("other").frames(["depth", "rgb"])
+    for _ in itertools.islice(frames.batches(1, seed=0), 500):
+        pass
+    return peak_memory()
+
+
+def memory():
+    """Each run makes six chunks of episodes. A chunk has fewer of them as they grow."""
+    config = CONFIG | {
+        "episode": CONFIG["episode"].replace(":workload", ":gliding"),
+        "channels": ["depth", "rgb"],
+    }
+    Path("gliding.yaml").write_text(json.dumps(config))
+    print(" steps  pixels   episode     chunk   writing   reading (MB)")
+    peaks = []
+    for steps, side, episodes in ((100, 64, 384), (6400, 64, 6), (100, 512, 6)):
+        overrides = [f"parameters.steps={steps}", f"camera.width={side}", f"camera.height={side}"]
+        _, arrays, chunk, writing = apart(simulated, "gliding.yaml", episodes, overrides)
+        peaks.append((writing, apart(read_frames)))
+        print(
+            f"{steps:6}{side:7}²", *(f"{size / 1e6:9.0f}" for size in (arrays / episodes, chunk, *peaks[-1]))
+        )
+    check(max(writing for writing, _ in peaks) < peaks[0][0] + chunk, "writing grows by less than a chunk")
+    check(max(reading for _, reading in peaks) < peaks[0][1] + chunk / 4, "reading grows by a few frames")
 
 
 def reading():
     if not Path("out").exists():
         apart(to_disk, 4096)
     for name, rate in apart(read_rates).items():
-        print(f"{name:40}{rate:8.0f} episodes a second")
+        print(f"{name:40}{rate:8.0f} a second")
 
 
 def command(out):
@@ -274,14 +366,16 @@ def devices():
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (cores, dask, disk, reading, kills, devices, growth)}
+    parts = {
+        part.__name__: part for part in (cores, dask, disk, size, memory, reading, kills, devices, growth)
+    }
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("parts", nargs="*", metavar="PART")
     parser.add_argument("--scratch", help="a folder on the disk to measure; by default the temporary one")
     parser.add_argument(
         "--baseline", type=Path, help="a file that keeps the 10,000-episode run between calls"
     )
-    options = parser.parse_args()
+    options, missed = parser.parse_args(), []
     if unknown := set(options.parts) - set(parts):
         parser.error(f"there is no part {unknown.pop()}: choose from {', '.join(parts)}")
     scratch = Path(tempfile.mkdtemp(dir=options.scratch)).resolve()
@@ -298,3 +392,4 @@ if __name__ == "__main__":
             sys.stdout.flush()
     finally:
         shutil.rmtree(scratch)
+    sys.exit(1 if missed else 0)

@@ -48,9 +48,7 @@ def test_a_data_set_opens_and_exports(version, tmp_path):
 def test_compressed_arrays_open():
     for record in wm.store.open(STORED / "episodes-3"):
         np.testing.assert_array_equal(record["counts"], np.arange(3 * 1024).reshape(3, -1))
-        np.testing.assert_array_equal(
-            record["speckles"], np.float32([0.1, 0.23, 7.7])[np.arange(35_700).reshape(7, -1) ** 2 % 97 % 3]
-        )
+        np.testing.assert_array_equal(record["runs"], np.tile(np.arange(100).repeat(51) * 12_345_679, (7, 1)))
 
 
 def test_a_data_set_of_version_1_is_not_resumed(tmp_path, capsys):

@@ -21,7 +21,6 @@ GAMMA = 2.2
 
 OPENCV_TO_OPENGL = np.diag([1.0, -1.0, -1.0, 1.0])
 FLAGS = pyrender.RenderFlags
-GL_TEXTURE_MAX_ANISOTROPY_EXT = 0x84FE
 
 
 class ColorPass:
@@ -79,7 +78,7 @@ class ColorPass:
             return self._plain_floor
         mapping, below_camera = own.floor_mapping[0].T, -world[:3, 3] @ world[:3, :2]
         uv = self._rings.vertices[:, :2] @ mapping + (below_camera @ mapping) % 1
-        return _painted(replace(self._rings, uv=uv, texture=own.floor[0]), _AnisotropicTexture)
+        return _painted(replace(self._rings, uv=uv, texture=own.floor[0]))
 
     def _set_light(self, direction: np.ndarray, color: np.ndarray, ambient: np.ndarray) -> None:
         """Linear strengths under which the lit side and the shaded side come out as in the other renderers."""
@@ -154,16 +153,6 @@ class _ShadowRenderer(_Renderer):
         self._floor.mesh.is_visible = shown
 
 
-class _AnisotropicTexture(pyrender.Texture):
-    """Stays sharp when it is seen at a low angle, as a floor is."""
-
-    def _add_to_context(self) -> None:
-        super()._add_to_context()
-        self._bind()
-        GL.glTexParameterf(GL.GL_TEXTURE_2D, GL_TEXTURE_MAX_ANISOTROPY_EXT, 4)
-        self._unbind()
-
-
 def _place(node: pyrender.Node, model: np.ndarray, color: np.ndarray, present: bool) -> None:
     node.mesh.is_visible = bool(present)
     node.matrix = model
@@ -178,11 +167,11 @@ def _with_z_along(direction: np.ndarray) -> np.ndarray:
     return pose
 
 
-def _painted(mesh: Mesh, texture_type: type = pyrender.Texture) -> pyrender.Mesh:
+def _painted(mesh: Mesh) -> pyrender.Mesh:
     """Both sides of every face, as pyrender would light a back face by the normal of its front."""
     corners = np.concatenate([mesh.faces, mesh.faces[:, ::-1]]).ravel()
     normals = _corner_normals(mesh)
-    texture = None if mesh.texture is None else texture_type(source=mesh.texture, source_channels="RGB")
+    texture = None if mesh.texture is None else pyrender.Texture(source=mesh.texture, source_channels="RGB")
     primitive = pyrender.Primitive(
         mesh.vertices[corners],
         normals=np.concatenate([normals, -normals[:, ::-1]]).reshape(-1, 3),

@@ -8,7 +8,5 @@ from stored_examples import drift
 def drift_with_arrays(world):
     """Two arrays that are large enough to be compressed: the first is shuffled, and the second is not."""
     numpyro.deterministic("counts", jnp.arange(3 * 1024).reshape(3, -1))
-    numpyro.deterministic(
-        "speckles", jnp.array([0.1, 0.23, 7.7])[jnp.arange(35_700).reshape(7, -1) ** 2 % 97 % 3]
-    )
+    numpyro.deterministic("runs", jnp.tile(jnp.repeat(jnp.arange(100) * 12_345_679, 51), (7, 1)))
     drift(world)
