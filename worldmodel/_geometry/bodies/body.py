@@ -124,14 +124,14 @@ class Body:
         concave: bool = True,
         **properties: Unpack[Properties],
     ) -> Self:
-        """A body from an OBJ, PLY, STL, GLB or glTF file. Its frame is the file's, turned so that z is up.
+        """A body from an OBJ, PLY, STL, GLB, glTF or DAE file. Its frame is the file's, turned so that z is up.
 
         Args:
             name: The body's name.
             path: The file.
             scale: Metres per unit of the file: 0.001 for millimetres.
             up: The file's up axis. "y" turns the mesh so that y becomes z. The default is "y" for GLB and glTF,
-                as their specification says, and "z" for the rest.
+                as their specification says, a DAE file's own, and "z" for the rest.
             center: Move the frame's origin to the middle of the mesh's bounds.
             concave: Collide as it is drawn, as convex parts that are found when they are first needed. Without it the
                 mesh collides as its convex hull, which is quicker.
@@ -167,7 +167,10 @@ class Body:
 
 
 def up_axis(path: Path) -> Literal["z", "y"]:
-    """Of the mesh formats, only glTF specifies one."""
+    """glTF specifies one, and a DAE file states its own, with y as the default."""
+    if path.suffix.lower() == ".dae" and path.is_file():
+        with path.open("rb") as file:
+            return "z" if b"Z_UP" in file.read(2**16) else "y"
     return "y" if path.suffix.lower() in (".glb", ".gltf") else "z"
 
 

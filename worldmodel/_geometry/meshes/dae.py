@@ -12,7 +12,7 @@ def read_dae(content: bytes, side_files: SideFiles) -> list[Part]:
     """The triangles and polygons of the file's scene, in metres, with their diffuse colours and textures."""
     import collada
 
-    minor = [collada.DaeUnsupportedError, collada.DaeBrokenRefError]
+    minor = [collada.common.DaeUnsupportedError, collada.common.DaeBrokenRefError]
     document = collada.Collada(io.BytesIO(content), ignore=minor)
     if document.scene is None:
         raise ValueError("it has no scene")

@@ -64,7 +64,7 @@ class MujocoLinkage:
             other._file, other.floor = self._read(floor=floor), floor
             if has_floor(other._file.model) != floor:
                 raise ValueError(
-                    f"{self._file.path} has ground of its own, which floor={floor} cannot change"
+                    f"{self._file.path} decides its own ground, which floor={floor} cannot change"
                 )
         other._configure(dt, gravity, physics)
         return other

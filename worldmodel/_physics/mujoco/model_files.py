@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
 from typing import Any
+from xml.sax.saxutils import quoteattr, unescape
 
 import mujoco
 import numpy as np
@@ -21,6 +22,7 @@ from .urdf import read_urdf
 
 MAX_BYTES = 10**9
 ALL_BITS = 2**31 - 1
+COLLIDES_WITH_ALL = {"contype": ALL_BITS, "conaffinity": ALL_BITS}
 
 # The custom field in which brax's models give their start.
 START = "init_qpos"
@@ -49,13 +51,10 @@ class ModelFile:
             self.links = link_bodies(self.own, self._looks)
             _check_supported(self.own, self.links, bodies)
             _keep_compiled_values(self._spec, self.own)
-            add_floor = floor and not ground_geoms(self.own).any()
-            if add_floor:
+            if add_floor := floor and not ground_geoms(self.own).any() and not self._hangs_below_the_floor():
                 # Its low priority leaves friction and softness to whatever touches it.
                 plane = {"type": Geom.mjGEOM_PLANE, "size": [0, 0, 1], "priority": -ALL_BITS}
-                self._spec.worldbody.add_geom(
-                    builtin_defaults(), contype=ALL_BITS, conaffinity=ALL_BITS, **plane
-                )
+                self._spec.worldbody.add_geom(builtin_defaults(), **plane, **COLLIDES_WITH_ALL)
             _add_bodies(self._spec, self.own, bodies)
             self.model = self.spec_for_physics().compile()
         except ValueError as error:
@@ -88,16 +87,31 @@ class ModelFile:
                 geom.density, geom.rgba[:3] = 0, geom.rgba[:3] if part.tint is None else part.tint
         return spec
 
-    def _warn_of_links_in_the_floor(self) -> None:
-        model = self.model
-        is_held = model.jnt_type[model.body_jntadr[model.body_rootid]] != mujoco.mjtJoint.mjJNT_FREE
-        is_held |= model.body_jntadr[model.body_rootid] < 0
-        inside = {max(pair) for pair in _overlaps(model, only_ground=True)}
-        if names := [body.name for link, body in self.links.items() if link in inside and is_held[link]]:
+    def _hangs_below_the_floor(self) -> bool:
+        """Whether a moving shape is held wholly below z = 0, as the legs of a robot with a fixed root are."""
+        model = self.own
+        below = _at_start(model).geom_xpos[:, 2] + model.geom_rbound < 0
+        links = model.geom_bodyid[below & (model.geom_contype | model.geom_conaffinity != 0)]
+        if names := self._held(links.tolist()):
             checks.warn(
-                f"{self.path}: at the file's start, {', '.join(names)} would be inside the floor. Give a "
-                "joint_position that is clear of it, or floor=False, or free_root=True for a robot that walks."
+                f"{self.path}: no floor is added, since {names[0]!r} would be held below it. Give free_root=True for a "
+                "URDF robot that walks, or floor=False."
             )
+        return bool(names)
+
+    def _warn_of_links_in_the_floor(self) -> None:
+        if names := self._held([max(pair) for pair in _overlaps(self.model, only_ground=True)]):
+            checks.warn(
+                f"{self.path}: at the file's start, {names[0]!r} is partly in the floor. Give a joint_position that is "
+                "clear of it, or floor=False."
+            )
+
+    def _held(self, links: list[int]) -> list[str]:
+        """The names of those of the file's links that move, but that no free joint carries."""
+        model = self.own
+        free = model.jnt_bodyid[model.jnt_type == mujoco.mjtJoint.mjJNT_FREE]
+        held = [link for link in links if link < model.nbody and model.body_rootid[link] not in free]
+        return [self.links[link].name for link in held if not self.links[link].fixed]
 
 
 @cache
@@ -159,21 +173,22 @@ def _read(path: Path, free_root: bool) -> tuple[mujoco.MjSpec, dict[str, list[Pa
         return spec, looks
     if free_root:
         raise ValueError("free_root is for URDF files. In MJCF, give the body a <freejoint/>.")
-    # MuJoCo picks its parser by the suffix, and reads only UTF-8.
-    is_plain = path.suffix == ".xml" and b"\0" not in path.read_bytes() and path.read_bytes().isascii()
-    spec = mujoco.MjSpec.from_file(str(path.resolve())) if is_plain else _from_text(text, path)
+    spec = _mjcf_spec(text, path.resolve())
     if spec.compiler.fusestatic:
         spec.fuse_static()
     return spec, {}
 
 
-def _from_text(text: str, path: Path) -> mujoco.MjSpec:
-    folder = path.resolve().parent
-    text = re.sub(
-        r"""(<include\s+file\s*=\s*)(["'])(.*?)\2""", lambda found: f'{found[1]}"{folder / found[3]}"', text
-    )
-    spec = mujoco.MjSpec.from_string(text)
-    spec.modelfiledir = f"{folder}/"
+def _mjcf_spec(text: str, path: Path) -> mujoco.MjSpec:
+    """MuJoCo picks its parser by a file's suffix, and reads only UTF-8. Any other file is given to it as text."""
+    if path.suffix == ".xml" and text.isascii() and b"\0" not in path.read_bytes():
+        return mujoco.MjSpec.from_file(str(path))
+
+    def whole_path(include: re.Match[str]) -> str:
+        return include[1] + quoteattr(str(path.parent / unescape(include[3])))
+
+    spec = mujoco.MjSpec.from_string(re.sub(r"""(<include\s+file\s*=\s*)(["'])(.*?)\2""", whole_path, text))
+    spec.modelfiledir = f"{path.parent}/"
     return spec
 
 
@@ -237,7 +252,9 @@ def _overlaps(model: mujoco.MjModel, only_ground: bool = False) -> dict[tuple[in
 
 def _check_supported(model: mujoco.MjModel, links: dict[int, Body], bodies: Sequence[Body]) -> None:
     if not model.nv and all(body.fixed for body in bodies):
-        raise ValueError("it has no joint, so there is nothing to simulate")
+        raise ValueError(
+            "it has no joint, so there is nothing to simulate. free_root=True frees a URDF's root."
+        )
     if model.nhistory or model.npluginstate:
         kind = "a delay or a history" if model.nhistory else "a plugin with a state of its own"
         raise ValueError(f"an actuator or sensor has {kind}, which a scene cannot hold")
@@ -284,7 +301,7 @@ def _add_bodies(spec: mujoco.MjSpec, model: mujoco.MjModel, bodies: Sequence[Bod
         is_ground = geom.type in (Geom.mjGEOM_PLANE, Geom.mjGEOM_HFIELD)
         if (is_ground and has_bits) or (geom.name in paired and not has_bits):
             geom.name = geom.name or f"worldmodel ground {len(partners)}"
-            partners.append(geom.name)
+            partners.append(geom)
 
     edge = (_at_start(model).geom_xpos[:, 0] + model.geom_rbound)[~ground_geoms(model)].max(initial=0)
     for body in bodies:
@@ -299,11 +316,14 @@ def _add_bodies(spec: mujoco.MjSpec, model: mujoco.MjModel, bodies: Sequence[Bod
         rolling = max(body.rolling_friction, mujoco.mjMINMU)
         contact = {"condim": 6 if body.rolling_friction else 3}
         for index, collider in enumerate(body._colliders):
-            shape = geom_shape(spec, collider) | {"contype": ALL_BITS, "conaffinity": ALL_BITS}
+            shape = geom_shape(spec, collider) | COLLIDES_WITH_ALL
             geom = link.add_geom(builtin_defaults(), name=f"{body.name} part {index}", **shape, **contact)
             geom.friction = body.friction, rolling, rolling
             if body.color is not None:
                 geom.rgba[:3] = body.color
             for partner in [] if body.fixed else partners:
-                pair = spec.add_pair(builtin_defaults(), geomname1=partner, geomname2=geom.name, **contact)
+                pair = spec.add_pair(
+                    builtin_defaults(), geomname1=partner.name, geomname2=geom.name, **contact
+                )
+                pair.solref, pair.solimp = partner.solref, partner.solimp
                 pair.friction = body.friction, body.friction, rolling, rolling, rolling

@@ -45,6 +45,7 @@ def read_urdf(text: str, path: Path, *, free_root: bool) -> tuple[mujoco.MjSpec,
         )
     for joint in robot.findall("joint"):
         _mend_limit(joint)
+    _drop_idle_mimics(robot, path)
 
     spec = mujoco.MjSpec.from_string(ElementTree.tostring(robot, encoding="unicode"))
     for mesh in spec.meshes:
@@ -186,6 +187,26 @@ def _mend_limit(joint: Element) -> None:
         limit.attrib = {name: value for name, value in limit.attrib.items() if name not in ("lower", "upper")}
     elif limit.attrib.keys() & {"lower", "upper"}:
         limit.attrib = {"lower": "0", "upper": "0"} | limit.attrib
+
+
+def _drop_idle_mimics(robot: Element, path: Path) -> None:
+    """MuJoCo couples the joints that it can, and prints a line and leaves a log file for each of the others."""
+    joints = robot.findall("joint")
+    moving = {
+        joint.get("name") for joint in joints if joint.get("type") in ("revolute", "continuous", "prismatic")
+    }
+    alone = []
+    for joint in joints:
+        if (mimic := joint.find("mimic")) is not None and not {
+            joint.get("name"),
+            mimic.get("joint"),
+        } <= moving:
+            joint.remove(mimic)
+            alone += [joint.get("name")] if joint.get("name") in moving else []
+    if alone:
+        checks.warn(
+            f"{path}: {alone} mimic joints that are fixed or do not exist, so they move by themselves"
+        )
 
 
 def _free(spec: mujoco.MjSpec) -> None:
