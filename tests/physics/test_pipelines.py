@@ -141,6 +141,31 @@ def test_an_off_centre_mesh_and_a_cylinder_scale_and_stack(physics, tmp_path):
     np.testing.assert_allclose(wm.pose.apply(scenes.pose[-1, 0], center)[:2], center[:2], atol=1e-3)
 
 
+def test_a_scenes_centre_of_mass_is_what_a_body_spins_about_and_tips_over_by():
+    center, spin = np.array([0.15, 0, 0]), np.array([0, 0, 3.0])
+    values = {"center_of_mass": {"box": center}}
+    motion = {"angular_velocity": {"box": spin}, "velocity": {"box": -np.cross(spin, center)}}
+    world, _ = stage("impulse")
+    step = jax.jit(world.step)
+
+    def scene(height, **more):
+        poses = {name: wm.pose.make(position) for name, position in (AWAY | {"box": (0, 0, height)}).items()}
+        return world.scene(poses, **values, **more)
+
+    np.testing.assert_allclose(
+        wm.pose.apply(step(scene(5, **motion)).pose[0], center)[:2], center[:2], atol=1e-5
+    )
+    assert step(scene(0.1)).angular_velocity[0, 1] > 0.1
+
+
+def test_a_moving_fixed_body_is_never_silently_taken_to_be_still():
+    world, run = stage("mjx")
+    with pytest.raises(ValueError, match="fixed body 'ledge' is given a velocity"):
+        world.scene(velocity={"ledge": (1, 0, 0)})
+    poses = wm.pose.make(np.array(list(AWAY.values())))
+    assert np.isnan(run(world.scene(poses).replace(angular_velocity=1.0), jnp.zeros(3)).pose[-1, 0]).any()
+
+
 def test_mjx_has_forward_mode_gradients():
     world = wm.World([wm.Body.sphere("puck", 0.1)], dt=0.1, physics="mjx")
 

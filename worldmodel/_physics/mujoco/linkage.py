@@ -93,12 +93,12 @@ class MujocoLinkage:
             body.pos, body.quat = np.split(np.asarray(scene.pose[index], float), [3])
         if (old := spec.key("scene")) is not None:
             spec.delete(old)
-        state = self._state(scene)
+        state = jax.jit(self._state)(scene)
         spec.add_key(name="scene", **{name: _decimal(state[name]) for name in ("qpos", "qvel", "act")})
 
         model = spec.compile()
         parameters = Parameters(model, self._file.links, len(self.joints))
-        for field, values in parameters.values(scene).items():
+        for field, values in jax.jit(parameters.values)(scene).items():
             entries, array = parameters.entries[field], getattr(model, field).reshape(-1)
             unchanged = np.isclose(values, array[entries], rtol=3e-7, atol=0)
             array[entries] = np.where(unchanged, array[entries], _decimal(values))
