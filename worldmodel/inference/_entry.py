@@ -7,6 +7,7 @@ from typing import Any, Protocol, runtime_checkable
 
 from jaxtyping import Array
 
+from ._gradients import NUTS
 from ._posterior import Posterior
 from ._problem import Problem
 from ._progress import showing
@@ -66,6 +67,8 @@ def solve(problem: Problem, method: Method, key: Array) -> Posterior:
     if not isinstance(posterior, Posterior):
         raise TypeError(f"the method {name} must return Posterior(draws), not a {type(posterior).__name__}")
     posterior = posterior._completed(problem, name)
+    if isinstance(function, NUTS):
+        posterior.diagnostics["chains"] = function.chains
     for warning in posterior.diagnostics["warnings"]:
         warnings.warn(warning, stacklevel=3)
     return posterior

@@ -14,6 +14,8 @@ from .._geometry.symmetry import Symmetry
 from .._runtime import checks
 from .._runtime.array_files import read_arrays, write_arrays
 from .._runtime.notebook import MOST_ROWS, table
+from ._arviz import to_arviz
+from ._placements import Label, placements_of
 from ._problem import Problem
 from ._scoring import Observation
 
@@ -47,7 +49,11 @@ class Posterior:
     _poses: tuple[str, ...] = ()
     _circular: tuple[str, ...] = ()
     _symmetries: Mapping[str, Sequence[Symmetry]] = field(default_factory=dict)  # for each pose in a site
-    _observed: Mapping[str, Observation] = field(default_factory=dict)
+    _labels: Mapping[str, Label] = field(default_factory=dict)
+    _looped: tuple[str, ...] = ()  # the sites that have a row for each step
+    _observed: Mapping[str, Observation] = field(default_factory=dict)  # what a forecast needs
+    _series: Mapping[str, Observation] = field(default_factory=dict)  # the observed steps, which it may not
+    _problem: Problem | None = None  # if its episode has a scene to show. It is neither saved nor pickled.
     _state: list[np.ndarray] | None = None  # for each draw, after the last observed step
     _sampler: Callable[[Array, int], dict[str, np.ndarray]] | None = None
 
@@ -76,14 +82,28 @@ class Posterior:
         return cls(draws, log_evidence, diagnostics, **more)._attached(problem)
 
     def _attached(self, problem: Problem) -> Self:
-        """This posterior, with the facts about the problem that summaries and forecasts need."""
+        """This posterior, with the facts about the problem that summaries, forecasts and views need."""
         poses, circular = (
             tuple(site.name for site in problem._latents if site.kind == kind)
             for kind in ("pose", "circular")
         )
-        # A forecast that starts from the last state does not need the frames.
-        observed = problem._data.static | (problem._data.series if self._state is None else {})
-        return replace(self, steps=problem.steps, _poses=poses, _circular=circular, _observed=observed)
+        data, model, placements = problem._data, problem._structure.model, placements_of(problem)
+        # A filter's series is a buffer. It can have rows to spare, or with a lag have lost the first ones.
+        is_whole = all(len(seen.value) >= problem.steps for seen in data.series.values())
+        series = jax.tree.map(lambda rows: rows[: problem.steps], data.series) if is_whole else {}
+        replays = self._state is None  # a forecast that starts from the last state does not need the steps
+        return replace(
+            self,
+            steps=problem.steps,
+            _poses=poses,
+            _circular=circular,
+            _symmetries=self._symmetries or placements.symmetries,
+            _labels=placements.labels,
+            _looped=tuple(sorted(model.looped | model.derived["step"].keys())),
+            _observed=data.static | (series if replays else {}),
+            _series={} if replays else series,
+            _problem=problem if placements.has_scene and is_whole else None,
+        )
 
     def _completed(self, problem: Problem, method: str) -> Self:
         """What a method returned, checked against its problem and with whatever it left out."""
@@ -120,7 +140,7 @@ class Posterior:
         """For each site its `"mean"`, `"sd"`, and the quantiles `"5%"`, `"50%"` and `"95%"`.
 
         For a pose, `"mean"` has the mean rotation, the others are of the position, and `"angle"` is the root mean
-        square angle from that rotation, in radians. From `SMC`, both are up to the symmetry of the body drawn there.
+        square angle from that rotation, in radians. Both are up to the symmetry of the body drawn there.
 
         For an angle with a circular support, `"mean"` is the circular mean, and the others are of the draws within
         π of it. So an interval that crosses ±π has one end beyond it.
@@ -133,12 +153,31 @@ class Posterior:
             return _pose_summary(draws, self._symmetries.get(name, [Symmetry()]))
         return _circular_summary(draws) if name in self._circular else _summary(draws)
 
+    def to_arviz(self) -> Any:
+        """The draws and the observed values, as an `InferenceData` for ArviZ 0.x or a `DataTree` for ArviZ 1.
+
+        Each of NUTS's chains, or of SMC's islands, is a chain. Steps, bodies and axes are named dimensions.
+        Angles and rotations are given in the form nearest to their mean, as `summary` takes them.
+        """
+        return to_arviz(self)
+
     def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
         """Write an HDF5 file. A `network` is not part of it, and has a `save` of its own."""
-        fields = ("log_evidence", "diagnostics", "steps", "_poses", "_circular", "_symmetries")
+        fields = (
+            "log_evidence",
+            "diagnostics",
+            "steps",
+            "_poses",
+            "_circular",
+            "_symmetries",
+            "_labels",
+            "_looped",
+        )
         notes = {name.lstrip("_"): getattr(self, name) for name in fields}
-        observed = {name: tuple(seen) for name, seen in self._observed.items()}
-        arrays = {"draws": self.draws, "observed": observed, "state": self._state}
+        observed, series = (
+            {name: tuple(seen) for name, seen in each.items()} for each in (self._observed, self._series)
+        )
+        arrays = {"draws": self.draws, "observed": observed, "series": series, "state": self._state}
         write_arrays(Path(path), "posterior", notes, arrays, overwrite)
 
     @classmethod
@@ -154,9 +193,18 @@ class Posterior:
                     name: [Symmetry(tuple(map(tuple, turns)), spins) for turns, spins in each]
                     for name, each in notes.get("symmetries", {}).items()
                 },
+                _labels={
+                    name: Label(field, tuple(bodies))
+                    for name, (field, bodies) in notes.get("labels", {}).items()
+                },
+                _looped=tuple(notes.get("looped", ())),
+                _series={name: Observation(*seen) for name, seen in arrays.get("series", {}).items()},
                 _observed={name: Observation(*seen) for name, seen in arrays["observed"].items()},
                 _state=arrays["state"],
             )
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_problem": None}
 
     def __repr__(self) -> str:
         rows = [COLUMNS, *self._rows()]
@@ -189,6 +237,14 @@ class Posterior:
     def _title(self) -> str:
         source = f" from {self.diagnostics['method']}" if "method" in self.diagnostics else ""
         return f"Posterior{source}, {self._count} draws"
+
+    @property
+    def _observations(self) -> dict[str, np.ndarray]:
+        """All that was observed, with NaN in the gaps."""
+        return {
+            name: np.array(value) if seen is None else np.where(seen, value, np.nan)
+            for name, (value, seen) in {**self._observed, **self._series}.items()
+        }
 
     @property
     def _count(self) -> int:
