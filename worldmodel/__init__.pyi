@@ -1,4 +1,5 @@
 from . import batching as batching
+from . import envs as envs
 from . import inference as inference
 from . import pose as pose
 from . import queries as queries
