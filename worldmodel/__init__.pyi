@@ -22,6 +22,8 @@ from ._render import Frame as Frame
 from ._render import Light as Light
 from ._render import Renderer as Renderer
 from ._render import renderer as renderer
+from ._viewing import save_video as save_video
+from ._viewing import view as view
 from ._world import World as World
 from .batching import host_function as host_function
 from .batching import stack as stack
