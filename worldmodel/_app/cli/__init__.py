@@ -13,10 +13,11 @@ from typing import Any
 from cyclopts import App, CycloptsError, Parameter
 
 from ..user_code import is_users
-from .datasets import export, show, simulate
+from .datasets import export, simulate
 from .doctor import doctor
 from .renderers import check_renderer, renderers
 from .runs import run
+from .showing import show
 
 USER_ERROR, INTERRUPTED = 2, 130
 

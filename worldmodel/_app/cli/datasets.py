@@ -1,10 +1,10 @@
-"""The commands that make a data set, export one and show one."""
+"""The commands that make a data set and export one."""
 
 import shlex
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 from cyclopts import Parameter
 
@@ -89,41 +89,6 @@ def export(
     with _progress("Exporting") as advance:
         count, scenes = exports.export(folder, out, format, episodes=episodes, progress=advance)
     print(f"Wrote {scenes:,} {'frames' if format == 'bop' else 'scenes'} of {count:,} episodes to {out}.")
-
-
-def show(folder: Path, /, *, out: Path | None = None) -> None:
-    """Say what a data set holds, and draw an animation and a contact sheet of its first episodes.
-
-    Args:
-        folder: What `worldmodel simulate` or `worldmodel run` wrote. For an experiment, it gives the metrics.
-        out: Where to put the pictures. By default they go in the folder itself.
-    """
-    from ... import store
-    from ...store._manifest import MANIFEST
-    from ..report.pictures import draw_pictures
-    from ..result import CONFIG, METRICS
-    from .runs import show_run
-
-    if (folder / METRICS).is_file():
-        show_run(folder)
-        return
-    if not (folder / MANIFEST).exists() and any((folder / name).exists() for name in (CONFIG, "run-000")):
-        raise ValueError(f"{folder} has no {METRICS}: if its run was interrupted, run the same command again")
-    episodes = store.open(folder)
-    manifest, first = episodes.manifest, episodes[0]
-    print(
-        f"{len(episodes):,} episodes of {manifest['config'].get('episode')}, seed {manifest['seed']}. Each holds:"
-    )
-    for name, value in first.items():
-        print(f"  {name:<14} {_describe(value)}")
-    pictures = draw_pictures(episodes, out or folder)
-    print("Pictures:", ", ".join(map(str, pictures)) or "none, as there are no scenes or images to draw")
-
-
-def _describe(value: Any) -> str:
-    if isinstance(value, dict):
-        return ", ".join(value)
-    return f"{value.dtype} {value.shape}" if hasattr(value, "dtype") else type(value).__name__
 
 
 @contextmanager

@@ -1,9 +1,9 @@
-"""An animation and a contact sheet of a data set's first episodes."""
+"""Pictures of a data set: an animation, a contact sheet and a video of its first episodes."""
 
-import dataclasses
 import math
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -14,9 +14,11 @@ from PIL import Image, ImageDraw
 from ..._geometry.camera import Camera
 from ..._render import renderer
 from ..._render.painting import depth_colors, label_colors
+from ..._viewing.video import max_fps, write_video
 from ..._world import World
 from ...store import Episodes
 from ..config import Config
+from ..config.schema import Stage
 
 SHEET, ANIMATION = "contact_sheet.png", "animation.gif"
 
@@ -29,74 +31,74 @@ GAP = 6
 Video = np.ndarray  # (steps, height, width, 3) bytes
 
 
-def draw_pictures(episodes: Episodes, folder: Path) -> list[Path]:
-    """Write the pictures to `folder`.
+def draw_pictures(episodes: Episodes, folder: Path, video: Path | None = None) -> list[Path]:
+    """Write the pictures to `folder`. The animation skips steps if there are many, and `video` does not.
 
     Each view is the recorded scene, drawn again large, with the images that the episode stored beside it.
     """
     records = episodes[:EPISODES]
     config = Config.model_validate(episodes.manifest["config"])
-    camera = config.camera.build()
-    replays = _replays(records, config, camera)
-    videos = [
-        [*replay, *_stored_videos(record, camera)] for replay, record in zip(replays, records, strict=True)
-    ]
-    if not videos[0]:
-        return []
+    camera, dt = config.camera.build(), config.world.dt
+    stored = [_stored_videos(record, camera) for record in records]
+    with _redrawing(records[0], config, camera) as redraw:
+        if redraw is None and not stored[0]:
+            return []
+        scenes = 0 if redraw is None else _steps(records[0])
+        steps = max([scenes, *map(len, stored[0])])
 
-    def view(episode: int, step: int) -> Image.Image:
-        flag = ", diverged" if records[episode]["diverged"] else ""
-        return _view(videos[episode], step, f"episode {episode}, {step * config.world.dt:.2f} s{flag}")
+        def view(episode: int, step: int) -> Image.Image:
+            record = records[episode]
+            images = [] if redraw is None else [np.asarray(redraw(record["scene"], min(step, scenes - 1)))]
+            images += [each[min(step, len(each) - 1)] for each in stored[episode]]
+            flag = ", diverged" if record["diverged"] else ""
+            return _view(images, f"episode {episode}, {step * dt:.2f} s{flag}")
 
-    folder.mkdir(parents=True, exist_ok=True)
-    steps = max(len(video) for video in videos[0])
-    moments = np.unique(np.linspace(0, steps - 1, SHEET_COLUMNS).round().astype(int))
-    _grid([view(e, step) for e in range(len(records)) for step in moments], len(moments)).save(folder / SHEET)
+        def animate(path: Path, stride: int) -> Path:
+            stride = max(stride, math.ceil(1 / dt / max_fps(path)))
+            grids = (
+                _grid([view(e, step) for e in range(len(records))], 3) for step in range(0, steps, stride)
+            )
+            write_video(map(np.asarray, grids), path, 1 / (stride * dt))
+            return path
 
-    stride = math.ceil(steps / MAX_FRAMES)
-    first, *rest = (
-        _grid([view(e, step) for e in range(len(records))], 3) for step in range(0, steps, stride)
-    )
-    milliseconds = max(20, 1000 * stride * config.world.dt)  # browsers slow down anything quicker
-    first.save(folder / ANIMATION, save_all=True, append_images=rest, duration=milliseconds, loop=0)
-    return [folder / SHEET, folder / ANIMATION]
+        folder.mkdir(parents=True, exist_ok=True)
+        moments = np.unique(np.linspace(0, steps - 1, SHEET_COLUMNS).round().astype(int)).tolist()
+        _grid([view(e, step) for e in range(len(records)) for step in moments], len(moments)).save(
+            folder / SHEET
+        )
+        written = [folder / SHEET, animate(folder / ANIMATION, math.ceil(steps / MAX_FRAMES))]
+        return written if video is None else [*written, animate(video, 1)]
 
 
-def _replays(records: Sequence[dict[str, Any]], config: Config, camera: Camera) -> list[list[Video]]:
-    """For each record, a video of its scenes. There is none if the world cannot be built again."""
-    if "scene" not in records[0]:
-        return [[] for _ in records]
+def world_of(config: Stage) -> World:
+    """The world of a stored config. None of the config's own code is run."""
+    with warnings.catch_warnings(action="ignore"):  # they were given when the run was made
+        return config.world.build([body.build(name) for name, body in config.bodies.items() if body])
+
+
+@contextmanager
+def _redrawing(record: dict[str, Any], config: Config, camera: Camera) -> Iterator[Callable[..., Any] | None]:
+    """Yields a function that draws one row of a record's scenes, or None if there are none that it could draw."""
+    world = None
     try:
-        with warnings.catch_warnings(action="ignore"):  # they were given when the run was made
-            world = config.world.build([body.build(name) for name, body in config.bodies.items() if body])
-        world.restore(records[0]["scene"], 0)
+        if "scene" in record:
+            (world := world_of(config)).restore(record["scene"], 0)
     except (ValueError, OSError, ImportError) as error:
         warnings.warn(
             f"the scenes cannot be drawn again, so only stored images are shown: {error}", stacklevel=2
         )
-        return [[] for _ in records]
-    with renderer(world, _resized(camera, 2 * HEIGHT), channels=("rgb",)) as render:
-        draw = jax.jit(lambda scenes, t: render(world.restore(scenes, t)).rgb)
-        return [
-            [np.stack([draw(record["scene"], t) for t in range(_steps(record, world))])] for record in records
-        ]
+        world = None
+    if world is None:
+        yield None
+        return
+    zoom = 2 * HEIGHT / max(camera.height, camera.width / 3)
+    large = camera.resized(max(1, round(camera.width * zoom)), max(1, round(camera.height * zoom)))
+    with renderer(world, large, channels=("rgb",)) as render:
+        yield jax.jit(lambda scenes, t: render(world.restore(scenes, t)).rgb)
 
 
-def _steps(record: dict[str, Any], world: World) -> int:
-    return len(np.atleast_2d(record["scene"][world.names[0]]["position"]))
-
-
-def _resized(camera: Camera, height: int) -> Camera:
-    zoom = height / max(camera.height, camera.width / 3)
-    return dataclasses.replace(
-        camera,
-        width=max(1, round(camera.width * zoom)),
-        height=max(1, round(camera.height * zoom)),
-        fx=camera.fx * zoom,
-        fy=camera.fy * zoom,
-        cx=(camera.cx + 0.5) * zoom - 0.5,
-        cy=(camera.cy + 0.5) * zoom - 0.5,
-    )
+def _steps(record: dict[str, Any]) -> int:
+    return len(np.atleast_2d(next(iter(record["scene"].values()))["position"]))
 
 
 def _stored_videos(record: dict[str, Any], camera: Camera) -> list[Video]:
@@ -113,9 +115,9 @@ def _stored_videos(record: dict[str, Any], camera: Camera) -> list[Video]:
     return videos
 
 
-def _view(videos: Sequence[Video], step: int, caption: str) -> Image.Image:
-    """The first video's frame at full height, and the others' in columns of two beside it."""
-    main, *others = (Image.fromarray(video[min(step, len(video) - 1)]) for video in videos)
+def _view(images: Sequence[np.ndarray], caption: str) -> Image.Image:
+    """The first image at full height, and the others in columns of two beside it."""
+    main, *others = map(Image.fromarray, images)
     width = round(main.width * HEIGHT / main.height)
     view = Image.new("RGB", (width + math.ceil(len(others) / 2) * (width // 2), HEIGHT), "white")
     smooth = Image.Resampling.LANCZOS if main.height > HEIGHT else Image.Resampling.NEAREST
@@ -133,7 +135,12 @@ def _view(videos: Sequence[Video], step: int, caption: str) -> Image.Image:
 def _grid(views: Sequence[Image.Image], columns: int) -> Image.Image:
     columns = min(columns, len(views))
     width, height = views[0].width + GAP, views[0].height + GAP
-    grid = Image.new("RGB", (columns * width + GAP, math.ceil(len(views) / columns) * height + GAP), "white")
+    across = columns * width + GAP
+    size = (
+        across + across % 2,
+        math.ceil(len(views) / columns) * height + GAP,
+    )  # even, as video players prefer
+    grid = Image.new("RGB", size, "white")
     for index, view in enumerate(views):
         row, column = divmod(index, columns)
         grid.paste(view, (GAP + column * width, GAP + row * height))

@@ -13,6 +13,7 @@ from PIL import Image
 
 from ..._runtime import checks
 from ..._runtime.notebook import data_address
+from ..._viewing.video import MAX_GIF_FPS, gif
 
 MAX_COLUMNS = 6  # of frames
 MAX_PANELS = 24
@@ -102,11 +103,9 @@ def embed(picture: Any) -> str:
 
 def embed_animation(video: ArrayLike, dt: float) -> str:
     images = _images("animation", video)
-    stride, file = math.ceil(len(images) / MAX_FRAMES), io.BytesIO()
-    first, *rest = map(_enlarged, _painted(images[::stride]))
-    milliseconds = max(20, round(1000 * stride * dt))  # browsers slow down anything quicker
-    first.save(file, "gif", save_all=True, append_images=rest, duration=milliseconds, loop=0)
-    return data_address("gif", file)
+    stride = math.ceil(len(images) / MAX_FRAMES)
+    frames = (np.asarray(_enlarged(image)) for image in _painted(images[::stride]))
+    return data_address("gif", io.BytesIO(gif(frames, min(MAX_GIF_FPS, 1 / (stride * dt)))))
 
 
 def _widened(low: float, high: float, least: float) -> tuple[float, float]:
