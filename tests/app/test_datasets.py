@@ -12,6 +12,7 @@ from PIL import Image
 import worldmodel as wm
 from worldmodel._app.config import load_config
 from worldmodel._app.datasets import simulation
+from worldmodel._episode.simulation import run_episode
 
 SMALL = ("simulate", "small.yaml", "--episodes", 20, "--out", "out")
 
@@ -185,6 +186,16 @@ def test_tabletop_drops_its_bodies_onto_the_floor_in_colour(run, monkeypatch):
     assert run("show", "out", "--out", "pictures").status == 0
     with Image.open("pictures/contact_sheet.png") as sheet:
         assert len(sheet.getcolors(10**6)) > 1000
+
+
+def test_the_demo_draws_its_own_light_and_backdrop_and_tabletop_is_as_it_was():
+    with load_config("demo", ["bodies.mug=null", "parameters.steps=1"]).episode() as episode:
+        sites = jax.eval_shape(lambda: run_episode(episode, jax.random.key(0)))
+    assert wm.Backdrop(**sites["backdrop"]).floor.dtype == np.uint8
+    assert wm.Light(**sites["light"]).direction.shape == (3,)
+    # A config that lacks a key equals one where it is None, so a data set from before `appearance` resumes.
+    plain = load_config("tabletop").resolved
+    assert (plain["renderer_options"], plain["parameters"]["appearance"]) == ({}, None)
 
 
 def test_a_data_set_begun_with_other_physics_opens_but_is_not_continued(run):
