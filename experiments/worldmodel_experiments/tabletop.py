@@ -46,7 +46,7 @@ def random_backdrop() -> wm.Backdrop:
     darkness, greyness, angle = uniform("wood", 3)
     wood = jnp.array([0.88, 0.76, 0.58]) - darkness * jnp.array([0.36, 0.41, 0.35])
     wood += 0.6 * greyness**2 * (wood.mean() - wood)
-    wall = 0.72 + 0.16 * jnp.cos(2 * jnp.pi * (uniform("wall") + jnp.arange(3) / 3))
+    wall = 0.78 + 0.09 * jnp.cos(2 * jnp.pi * (uniform("wall") + jnp.arange(3) / 3))
     floor = jnp.round(255 * jnp.minimum(shade * wood[None, None], 1)).astype(jnp.uint8)
     return wm.Backdrop(floor, wall, floor_size=jnp.array([2.0, 1.0]), floor_angle=jnp.pi * angle)
 
