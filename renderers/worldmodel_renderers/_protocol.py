@@ -144,7 +144,7 @@ class Backdrops(NamedTuple):
     background: UInt8[Array, "#frames #height #width 3"] | None = None
 
     def of_frames(self, frames: slice) -> Self:
-        return self._make(field if field is None or len(field) == 1 else field[frames] for field in self)
+        return type(self)(*(field if field is None or len(field) == 1 else field[frames] for field in self))
 
 
 MOST_ANTIALIAS, MOST_SAMPLES_ACROSS = 8, 16_384

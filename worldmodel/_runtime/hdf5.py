@@ -40,10 +40,14 @@ class NewFile(h5py.File):
 
 @contextmanager
 def new_file(target: AtomicFile, version: int) -> Iterator[NewFile]:
-    with _DeferredErrors(target.file.fileno(), "r+", closefd=False) as raw, NewFile(raw) as file:
-        file.attrs["format_version"] = version
-        yield file
-    file.raise_write_error()
+    raw = _DeferredErrors(target.file.fileno(), "r+", closefd=False)
+    try:
+        with raw, NewFile(raw) as file:
+            file.attrs["format_version"] = version
+            yield file
+    finally:
+        if raw.error:  # it is the cause of any error that HDF5 met in reading back what it had written
+            raise raw.error
 
 
 @contextmanager

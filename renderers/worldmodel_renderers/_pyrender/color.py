@@ -50,7 +50,8 @@ class ColorPass:
         models, floors = scaled(views), floor_below_camera(views.world)
         self._scene.bg_color = [*map(float, SKY), 1.0] if backdrops.background is None else [0.0] * 4
         flags = FLAGS.OFFSCREEN | (FLAGS.NONE if backdrops.background is None else FLAGS.RGBA)
-        shared = backdrops.floor is None or (
+        floor_color = np.full(3, FLOOR_GREY if backdrops.floor is None else 1)
+        is_shared = backdrops.floor is None or (
             len(backdrops.floor) == len(backdrops.floor_mapping) == 1
             and (views.world == views.world[:1]).all()
         )
@@ -60,14 +61,9 @@ class ColorPass:
                 self._bodies, models[frame], views.color[frame], views.present[frame], strict=True
             ):
                 _place(node, *state)
-            if frame == 0 or not shared:
+            if frame == 0 or not is_shared:
                 self._floor.mesh = self._floor_mesh(own, views.world[frame])
-            _place(
-                self._floor,
-                floors[frame],
-                np.full(3, FLOOR_GREY if own.floor is None else 1),
-                self._setup.floor,
-            )
+            _place(self._floor, floors[frame], floor_color, self._setup.floor)
             self._set_light(views.light_direction[frame], views.light_color[frame], views.ambient[frame])
             if isinstance(self._renderer, _ShadowRenderer):
                 self._renderer.aim(models[frame], views.present[frame])
@@ -93,7 +89,7 @@ class ColorPass:
         """The mean of each pixel's samples, over the background. With a background, the image has alpha."""
         if (n := self._samples) == 1 and background is None:
             return image
-        mean = sum(image[i::n, j::n].astype(np.float32) for i, j in np.ndindex(n, n)) / np.float32(n * n)
+        mean = np.mean([image[i::n, j::n] for i, j in np.ndindex(n, n)], axis=0, dtype=np.float32)
         if background is not None:
             mean = mean[..., :3] + (1 - mean[..., 3:] / 255) * background[0]
         return np.minimum(mean + 0.5, 255)

@@ -43,6 +43,8 @@ BAND = 2**18
 # of the distance to their body's origin.
 LIFT, LIFT_BY_ORIGIN = np.float32(1e-4), np.float32(4e-6)
 
+SKY_BYTES = np.round(WHITE * np.reshape(SKY, (1, 1, 1, 3)))
+
 
 class Textures(NamedTuple):
     """`Backdrops` as the kernel takes them. An axis of length 1 is shared, and no `floor_height` means chequers."""
@@ -62,7 +64,7 @@ class SampledColor:
         self._lens, self._samples, self._shadows = Lens.of(self._fine), samples, shadows
         self._rows = min(max(BAND // (setup.width * samples**2), 1), setup.height)
         self._band = self._rows * setup.width * samples**2
-        self.longest_run = BAND // self._band or 1
+        self.longest_run = max(BAND // self._band, 1)
         self._spare_scratch: list[tuple[Scratch, Receivers, np.ndarray, Canvas]] = []
 
     def draw(self, runs: Iterator[slice], views: View, backdrops: Backdrops, rgb: np.ndarray) -> None:
@@ -71,30 +73,20 @@ class SampledColor:
             scratch, receivers, albedo, memory = self._spare_scratch.pop()
         except IndexError:
             scratch, receivers, albedo, memory = self._new_scratch()
-        lens, bodies, n = self._lens, self._bodies, self._samples
+        lens, bodies, paint, n, shadows = self._lens, self._bodies, self._paint, self._samples, self._shadows
         _, height, width, _ = rgb.shape
-        is_shared = backdrops.floor is not None and len(backdrops.floor) == 1
-        shared_floor = mipmaps(backdrops.floor) if is_shared else None
+        floor = backdrops.floor
+        shared_floor = mipmaps(floor) if floor is not None and len(floor) == 1 else None
         for run in runs:
             some, textures = pick(views, run), _textures(backdrops.of_frames(run), shared_floor)
-            frames, colors = len(some.pose), rgb[run].reshape(len(some.pose), height, 3 * width)
+            frames, out = len(some.pose), rgb[run].reshape(len(some.pose), height, 3 * width)
             for top in range(0, height, self._rows):
                 shape = frames, min(self._rows, height - top) * n, width * n
                 canvas = Canvas(*(image[: shape[0] * shape[1] * shape[2]].reshape(shape) for image in memory))
                 band = some._replace(corner=(some.corner + np.array([[top, 0]], np.int32)) * np.int32(n))
                 draw_frames(lens, bodies, self._fine.floor, band, canvas, *scratch)
                 paint_frames(
-                    lens,
-                    bodies,
-                    self._paint,
-                    band,
-                    textures,
-                    canvas,
-                    self._shadows,
-                    receivers,
-                    albedo,
-                    top,
-                    colors,
+                    lens, bodies, paint, band, textures, canvas, shadows, receivers, albedo, top, out
                 )
         self._spare_scratch.append((scratch, receivers, albedo, memory))
 
@@ -108,11 +100,7 @@ class SampledColor:
 
 def _textures(backdrops: Backdrops, texels: np.ndarray | None) -> Textures:
     floor = np.empty((1, 0, 0, 3), np.uint8) if backdrops.floor is None else backdrops.floor
-    background = (
-        np.round(WHITE * np.reshape(SKY, (1, 1, 1, 3)))
-        if backdrops.background is None
-        else backdrops.background
-    )
+    background = SKY_BYTES if backdrops.background is None else backdrops.background
     # Copies, because numba would compile the kernel again for an array that is read-only or not contiguous.
     return Textures(
         mipmaps(floor) if texels is None else texels,
@@ -228,7 +216,7 @@ def _resolve(
             for i in range(n):
                 for j in range(n):
                     at = np.uint64(row * n + i), np.uint64(col * n + j)
-                    sample = at[0] * np.uint64(width) + at[1]
+                    sample: Value = at[0] * np.uint64(width) + at[1]
                     if canvas.label[at] >= 0:
                         color = along(color, _lit(row_of(albedo, sample), cosines[sample], light), ONE)
                     else:
@@ -268,10 +256,10 @@ def _floor_albedo(
         return grey, grey, grey
     # If the ray changes by d, the point moves by depth × (d − ray × d.z / ray.z).
     right, down = unrotate(axes, (n / lens.fx, ZERO, ZERO)), unrotate(axes, (ZERO, n / lens.fy, ZERO))
-    right = _mapped(mapping, times(along(right, ray, -right[2] * inverse), depth))
-    down = _mapped(mapping, times(along(down, ray, -down[2] * inverse), depth))
+    to_right = _mapped(mapping, times(along(right, ray, -right[2] * inverse), depth))
+    to_below = _mapped(mapping, times(along(down, ray, -down[2] * inverse), depth))
     return anisotropic(
-        texels, textures.floor_height, textures.floor_width, _mapped(mapping, point), right, down
+        texels, textures.floor_height, textures.floor_width, _mapped(mapping, point), to_right, to_below
     )
 
 

@@ -61,7 +61,7 @@ def bilinear(texels: np.ndarray, level: tuple[int, int, int], u: Value, v: Value
     rows, cols = (row, row + 1 if row + 1 < height else 0), (col, col + 1 if col + 1 < width else 0)
     for down in range(2):
         for across in range(2):
-            texel = np.uint64(first + rows[down] * width + cols[across])
+            texel: Value = np.uint64(first + rows[down] * width + cols[across])
             weight = (x - left if across else ONE - x + left) * (y - top if down else ONE - y + top)
             blend = along(blend, row_of(texels, texel), weight / WHITE)
     return blend
