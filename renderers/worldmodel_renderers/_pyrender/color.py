@@ -89,7 +89,7 @@ class ColorPass:
         """The mean of each pixel's samples, over the background. With a background, the image has alpha."""
         if (n := self._samples) == 1 and background is None:
             return image
-        mean = np.mean([image[i::n, j::n] for i, j in np.ndindex(n, n)], axis=0, dtype=np.float32)
+        mean: Any = np.mean([image[i::n, j::n] for i, j in np.ndindex(n, n)], axis=0, dtype=np.float32)
         if background is not None:
             mean = mean[..., :3] + (1 - mean[..., 3:] / 255) * background[0]
         return np.minimum(mean + 0.5, 255)
