@@ -83,3 +83,22 @@ def test_at_rest_and_falling_from_rest(gradient, height):
     _, slope = gradient(case(ball=(0, 5, height)), coordinate(1, 0) + coordinate(0, 1))
     assert all(np.isfinite(x).all() for x in slope.values())
     np.testing.assert_allclose([slope["poses"][1, 0], slope["poses"][0, 1]], 1, rtol=1e-3)
+
+
+def falling(height):
+    world = wm.World([wm.Body.sphere("ball", 0.1)], floor=False)
+    return world.step(world.scene(wm.pose.make(height * jnp.ones(3))[None])).position[0, 2] ** 2
+
+
+@pytest.mark.parametrize("outer", [jax.jacfwd, jax.grad])
+@pytest.mark.parametrize("inner", [jax.jacfwd, jax.grad])
+def test_second_derivatives_are_refused(outer, inner):
+    with pytest.raises(NotImplementedError, match=r"no second derivative.*jax\.hessian"):
+        jax.eval_shape(outer(inner(falling)), 1.0)
+
+
+def test_a_derivative_can_be_differentiated_in_its_direction():
+    def pulled_back(weight):
+        return jax.vjp(falling, 2.0)[1](weight)[0]
+
+    assert jax.jit(jax.grad(pulled_back))(1.0) == pytest.approx(2 * (2 - G * 0.04**2 / 2))
