@@ -11,7 +11,7 @@ import threading
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +19,9 @@ import numba
 from numba.core.compiler_lock import global_compiler_lock
 from numba.cpython.unsafe.numbers import trailing_zeros as trailing_zeros
 
-_callers: set[int] = set()  # the threads that are inside `in_parallel`
+# Threads that keep a core busy. A program may call a kernel on its own thread or on one of XLA's, so the two overlap.
+_in_kernels: set[int] = set()
+_in_programs: set[int] = set()
 
 
 def entry_points(sources: Iterable[Path], options: dict[str, Any]) -> Callable[[Callable[..., Any]], Any]:
@@ -98,10 +100,9 @@ def in_parallel(
         longest: The most items in one slice.
         threads: The most threads to use.
     """
-    _callers.add(threading.get_ident())
-    try:
-        useful = min(count // least, threads or count)
-        used = max(min(useful, cores() // len(_callers)), 1) if useful > 1 else 1
+    with _counted(_in_kernels):
+        useful, busy = min(count // least, threads or count), max(len(_in_kernels), len(_in_programs))
+        used = max(min(useful, cores() // busy), 1) if useful > 1 else 1
         # Several slices for each thread even out the load.
         length = max(min(-(-count // (1 if used == 1 else 4 * used)), longest or count), 1)
         slices = iter([slice(start, start + length) for start in range(0, count, length)])
@@ -112,8 +113,20 @@ def in_parallel(
             for helper in helpers:
                 if not helper.cancel():
                     helper.result()
+
+
+def running_a_program() -> AbstractContextManager[None]:
+    """Tell `in_parallel` that this thread needs a core, even between its calls of kernels."""
+    return _counted(_in_programs)
+
+
+@contextmanager
+def _counted(threads: set[int]) -> Iterator[None]:
+    threads.add(threading.get_ident())
+    try:
+        yield
     finally:
-        _callers.discard(threading.get_ident())
+        threads.discard(threading.get_ident())
 
 
 @functools.cache

@@ -169,6 +169,26 @@ def test_only_the_episodes_that_diverge_are_flagged():
     np.testing.assert_array_equal(records["diverged"], records["force"] > 0)
 
 
+def test_long_records_keep_their_order_and_only_a_nan_in_them_is_flagged():
+    """One device returns images with time first, and infinities of both signs sum to NaN."""
+
+    def video(first, last):
+        def step(_, t):
+            image = (t + jnp.arange(1500.0)).reshape(30, 50)
+            numpyro.deterministic("image", image.at[0, 0].set(first).at[-1, -1].multiply(last))
+
+        wm.rollout(step, None, 4)
+
+    first, last = np.array([(1, 1), (np.inf, -np.inf), (2, np.nan), (3, np.inf), (4, -1)], np.float32).T
+    with jax.default_device(jax.devices()[0]), pytest.warns(UserWarning, match="1 of 5"):
+        records = wm.simulate(video, KEYS[:5], (first, last), in_axes=0, chunk=4)
+    expected = np.tile((np.arange(4.0)[:, None] + np.arange(1500)).reshape(4, 30, 50), (5, 1, 1, 1))
+    expected[..., 0, 0] = first[:, None]
+    expected[..., -1, -1] *= last[:, None]
+    np.testing.assert_array_equal(records["image"], expected)
+    assert records["diverged"].tolist() == [False, False, True, False, False]
+
+
 def test_a_sum_of_sums_after_a_loop_is_compiled_right():
     """jaxlib 0.10.2 gets three quarters of these wrong."""
     world = wm.World([wm.Body.capsule(str(index), 0.1, 0.1 + index) for index in range(5)])

@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
+from worldmodel._runtime import threads
 from worldmodel_renderers import _numba
 
 
@@ -37,6 +38,18 @@ def test_a_batch_is_split_only_if_that_pays_and_a_core_is_free():
 
     with ThreadPoolExecutor(1) as pool:
         _numba.in_parallel(while_another_thread_works, 1, least=1)
+
+
+def test_a_batch_is_not_split_while_a_program_runs_on_each_core():
+    both = threading.Barrier(2)
+
+    def program(turn):
+        both.wait()
+        found = slices_of(64, least=32) if turn == 0 else []
+        both.wait()
+        return len(found)
+
+    assert list(threads.map_in_order(program, range(2), workers=2)) == [1, 0]
 
 
 def test_an_error_on_another_thread_reaches_the_caller():

@@ -27,8 +27,8 @@ RESERVED = ("scene", "diverged")
 # No rigid body in a sound simulation moves this fast, in m/s.
 RUNAWAY_SPEED = 1000.0
 
-# Larger chunks run no faster, and at this size a small trial compiles the same program as a large batch.
-EPISODES_PER_CORE = 32
+# From this size up, a site is worth a quicker test for NaN.
+MANY_NUMBERS = 4096
 
 
 def simulate(
@@ -62,8 +62,7 @@ def simulate(
         records = vmap(_run_with, in_axes, chunk=chunk)(*call)
     else:
         sample, rows, shared = split_call(_run_with, call, {}, argument_axes(_run_with, in_axes, call, {}), 0)
-        mapped = ChunkedMap(sample, work=Work.EPISODES)
-        records = mapped(rows, shared, chunk=chunk, per_core=EPISODES_PER_CORE).joined()
+        records = ChunkedMap(sample, work=Work.EPISODES)(rows, shared, chunk=chunk).joined()
     _warn_of(records["diverged"])
     return by_body(records)
 
@@ -140,13 +139,27 @@ def _record(sites: dict[str, dict[str, Any]], scenes: Scene | None) -> dict[str,
     values = {name: site["value"] for name, site in sites.items() if site["type"] != "param"}
     values, diverged = jax.tree.map(jnp.asarray, values), jnp.array(False)
     for value in jax.tree.leaves(values):
-        diverged |= jnp.isnan(value).any()
+        diverged |= _has_nan(value)
     if scenes is not None:
         values["scene"] = scenes.replace(solver=None)
         diverged |= ~(jnp.abs(scenes.velocity) < RUNAWAY_SPEED).all()
         diverged |= ~(jnp.isfinite(scenes.pose).all() & jnp.isfinite(scenes.angular_velocity).all())
         diverged |= (scenes.friction < 0).any() | ((scenes.restitution < 0) | (scenes.restitution > 1)).any()
     return values | {"diverged": diverged}
+
+
+def _has_nan(value: Array) -> Array:
+    if value.size < MANY_NUMBERS or not jnp.issubdtype(value.dtype, jnp.floating):
+        return jnp.isnan(value).any()
+    # XLA sums images three times as fast as it searches them. But infinities can sum to NaN too, so a search confirms
+    # it. Under `vmap` a `cond` runs both branches, so that is a loop of at most one turn.
+    value = jax.lax.stop_gradient(value)
+
+    def search(state: tuple[Array, Any]) -> tuple[Any, Array]:
+        inside, _ = jax.lax.optimization_barrier((value, state))  # or XLA moves the search out of the loop
+        return False, jnp.isnan(inside).any()
+
+    return jax.lax.while_loop(lambda state: state[0], search, (jnp.isnan(value.sum()), False))[1]
 
 
 def _warn_of(diverged: Any) -> None:

@@ -9,7 +9,7 @@ import itertools
 import math
 from collections.abc import Callable, Generator, Hashable, Iterable, Sequence
 from operator import itemgetter
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -27,6 +27,7 @@ CPU_CHUNK = 64
 ACCELERATOR_FACTOR = 64
 CHUNK_BYTES = 2**28  # of results, for each device
 CPU_MEMORY = 2**31  # the budget for all running chunks together, where the device does not state its memory
+LONG_ROW = 256  # NumPy copies rows of this many numbers as fast in any order
 
 DEVICE_AXIS = "worldmodel_devices"
 
@@ -74,11 +75,13 @@ class ChunkedMap:
         results = jax.tree.map(
             lambda leaf: np.empty((total, *leaf.shape), leaf.dtype), self.result(samples, shared)
         )
-        pieces = (jax.tree.map(itemgetter(slice(start, start + size)), data) for start in starts)
-        done = map(run, pieces) if len(starts) == 1 else map_in_order(run, pieces, workers)
-        for start, found in zip(starts, done, strict=True):
+
+        def fill(start: int) -> None:  # on the thread that ran the chunk, so that all cores share the copying
+            found = run(jax.tree.map(itemgetter(slice(start, start + size)), data))
             for whole, leaf in zip(jax.tree.leaves(results), jax.tree.leaves(found), strict=True):
                 whole[start : start + size] = leaf
+
+        list(map(fill, starts) if len(starts) == 1 else map_in_order(fill, starts, workers))
         return results
 
     def stream(self, like: Any, pieces: Iterable[Any], shared: Any, chunk: int) -> Generator[Any, None, None]:
@@ -112,7 +115,7 @@ class ChunkedMap:
                 if next(calls) == 1:  # it is being used again, so even small arrays are worth placing
                     shared = jax.device_put(shared, everywhere)
                 return jax.tree.unflatten(
-                    tree, [np.asarray(leaf)[:size] for leaf in program(jax.tree.leaves(piece), shared)]
+                    tree, [_on_host(leaf)[:size] for leaf in program(jax.tree.leaves(piece), shared)]
                 )
 
         return run, worker_count(devices)
@@ -160,6 +163,7 @@ class ChunkedMap:
         """The program for `size` samples, split evenly over `mesh`.
 
         It takes the leaves of `to_data(samples)` and those of `shared`, and gives the leaves of the results.
+        For `Work.EPISODES`, `_on_host` turns each of those into an array.
         """
         known = _signature(samples, shared), size, mesh
         if known not in self._programs:
@@ -196,8 +200,38 @@ class ChunkedMap:
         if mesh.size > 1:
             batch = jax.shard_map(batch, mesh=mesh, in_specs=split, out_specs=split[0], check_vma=False)
         data = [jax.eval_shape(jax.random.key_data, row) if is_key(row) else row for row in rows]
+        args, device = (data, list(map(_type_of, common))), mesh.devices.flat[0]
+        if self._work is Work.EPISODES and device.platform == "cpu":
+            batch = _leaving_time_first(batch, args)
         jitted = jax.jit(batch, in_shardings=tuple(NamedSharding(mesh, spec) for spec in split))
-        return compiled(jitted, (data, list(map(_type_of, common))), mesh.devices.flat[0], self._work)
+        return compiled(jitted, args, device, self._work)
+
+
+class _TimeFirst(NamedTuple):
+    """A result whose batch axis is still its second, as a loop stacked it."""
+
+    array: Any
+
+
+def _leaving_time_first(batch: Callable[..., list[Any]], args: Any) -> Callable[..., list[Any]]:
+    """`batch` without the swap of axes that ends a mapped loop of images. The copy to the host does that for free."""
+    batch = jax.jit(batch)
+    program = batch.trace(*args).jaxpr.jaxpr
+    swapped = [
+        equation.outvars[0]
+        for equation in program.eqns
+        if equation.primitive is jax.lax.transpose_p
+        and equation.params["permutation"][:2] == (1, 0)
+        and math.prod(equation.outvars[0].aval.shape[2:]) >= LONG_ROW
+    ]
+    return lambda *args: [
+        _TimeFirst(leaf.swapaxes(0, 1)) if variable in swapped else leaf  # XLA cancels the two swaps
+        for variable, leaf in zip(program.outvars, batch(*args), strict=True)
+    ]
+
+
+def _on_host(result: Any) -> np.ndarray:
+    return np.asarray(result.array).swapaxes(0, 1) if isinstance(result, _TimeFirst) else np.asarray(result)
 
 
 def to_data(samples: Any) -> Any:

@@ -17,7 +17,7 @@ from typing import Any, TypeVar
 
 import jax
 
-from worldmodel_renderers._numba import cores
+from worldmodel_renderers._numba import cores, running_a_program
 
 from .host_errors import original_errors
 
@@ -131,11 +131,11 @@ atexit.register(_AtExit())
 
 
 def _for_thread(fn: Callable[..., Result]) -> Callable[..., Result]:
-    """`fn` with this thread's precision, which another would not inherit, and with host functions' own errors."""
+    """`fn` for another thread: with this one's precision, with host functions' own errors, and counted as busy."""
     x64 = jax.enable_x64.value
 
     def run(*args: Any) -> Result:
-        with original_errors(), jax.enable_x64(x64):
+        with original_errors(), jax.enable_x64(x64), running_a_program():
             return fn(*args)
 
     return run
