@@ -92,9 +92,7 @@ class Stepper:
         return Kernel(self._traced, self._results, self._native if self.native else None)
 
     def _traced(self, given: Array, reversible: bool = False) -> Any:
-        from ..traced import TracedStep
-
-        return TracedStep(self.layout, self._intervals)(given, reversible)
+        return self._traced_step(given, reversible)
 
     def _native(self, given: Array) -> Any:
         step = self._native_step
@@ -108,6 +106,12 @@ class Stepper:
             *(jax.ShapeDtypeStruct(shape, bool) for shape in flags),
         )
         return jax.vmap(host_function(physics, results, batched=True, in_place=True))(given)
+
+    @cached_property
+    def _traced_step(self) -> Any:
+        from ..traced import TracedStep
+
+        return TracedStep(self.layout, self._intervals)
 
     @cached_property
     def _native_step(self) -> Any:

@@ -72,6 +72,8 @@ class TracedStep:
     def __init__(self, layout: Layout, intervals: int) -> None:
         self._collider, self._intervals = Collider(layout), intervals
         self._bodies, self._owners = len(layout.fixed), np.append(layout.body, len(layout.fixed))
+        # Reverse mode uses a substep three times, and a program may take several gradients. It is traced once.
+        self._substeps = jax.jit(self._substep_each, static_argnums=0)
 
     def __call__(
         self, given: Float[Array, "samples _"], reversible: bool = False
@@ -81,12 +83,7 @@ class TracedStep:
         Only with `reversible` does it have a reverse-mode derivative, and only without it a forward-mode one.
         """
         _, state = jax.vmap(self._unpack)(given)
-        most = REVERSIBLE_SUBSTEPS if reversible else MAX_SUBSTEPS
-
-        def substep(given: Array, state: _State) -> _State:
-            constants, _ = jax.vmap(self._unpack)(given)
-            after = jax.vmap(partial(self._substep, most))(constants, state)
-            return jax.vmap(where)(state.going, after, state)
+        substep = partial(self._substeps, REVERSIBLE_SUBSTEPS if reversible else MAX_SUBSTEPS)
 
         def interval(_: Array, state: _State) -> _State:
             zeros = jnp.zeros_like(state.left)
@@ -103,6 +100,11 @@ class TracedStep:
         columns = poses.position, poses.quaternion.w[..., None], poses.quaternion.v, *twists
         motion = jnp.concatenate(columns, axis=-1)[:, :-1].reshape(len(given), -1)
         return motion, (touched | touched.mT)[:, :-1, :-1], touched[:, :-1, -1]
+
+    def _substep_each(self, most: int, given: Array, state: _State) -> _State:
+        constants, _ = jax.vmap(self._unpack)(given)
+        after = jax.vmap(partial(self._substep, most))(constants, state)
+        return jax.vmap(where)(state.going, after, state)
 
     def _unpack(self, given: Array) -> tuple[_Constants, _State]:
         bodies, parts = jnp.split(given[1:], [packing.BODY_COLUMNS * self._bodies])
