@@ -1,6 +1,6 @@
 """Simulated seconds per second of the impulse physics and of C MuJoCo.
 
-    taskset -c 0 python benchmarks/physics.py [speed] [scaling] [compiling] [piles] [smoothness] [brax] [gradients]
+    taskset -c 0 python benchmarks/physics.py [speed] [scaling] [compiling] [piles] [smoothness] [brax] ...
 
 | Section | Does |
 |---|---|
@@ -11,13 +11,15 @@
 | smoothness | Measures how far a small change in the starting poses moves the end |
 | brax | Adds stock brax to `speed` |
 | gradients | Checks 64 piles for finite gradients |
+| stacks | Checks that stacks stand for 5 s on the traced kernel, which the tests run for only 0.4 s |
 
-The last two take minutes, and run only when named. `taskset` gives every side the same one core.
+The last three take minutes, and run only when named. `taskset` gives every side the same one core.
 """
 
 import argparse
 import contextlib
 import io
+import itertools
 import os
 import resource
 import subprocess
@@ -302,6 +304,38 @@ def gradients():
     print(f"Their largest entry by pose, as median, 99th percentile and maximum: {sizes}")
 
 
+def traced_paths(world, scenes):
+    """The positions over 5 s, from the kernel that a GPU uses."""
+    world._physics.stepper.native = False
+    step, paths = jax.jit(world.step), []
+    for scene in scenes:
+        paths.append([scene.position])
+        for _ in range(round(5 / DT)):
+            scene = step(scene)
+            paths[-1].append(scene.position)
+    return np.array(paths)
+
+
+def stacks():
+    world = wm.World([wm.Body.box(f"cube {i}", (1, 1, 1)) for i in range(5)])
+    random, scenes = np.random.default_rng(0), []
+    for edge, top, untidy in itertools.product((0.02, 0.2, 2.0), (1, 10), (0, 1, 1)):
+        places = edge * np.c_[untidy * random.uniform(-0.1, 0.1, (5, 2)), 0.5 + np.arange(5)]
+        turns = Rotation.from_euler("z", untidy * random.uniform(-1, 1, (5, 1))).as_quat(scalar_first=True)
+        scenes.append(world.scene(np.c_[places, turns], scale=edge, mass=edge**3 * np.r_[1, 1, 1, 1, top]))
+    paths = traced_paths(world, scenes)
+    drift = np.linalg.norm(paths - paths[:, :1], axis=-1).max()
+    print(f"Largest drift in {len(scenes)} stacks of five cubes: {1e3 * drift:.2f} mm", flush=True)
+
+    world = wm.World([wm.Body.box("cube", (0.2, 0.2, 0.2)), wm.Body.box("brick", (0.3, 0.15, 0.1))])
+    places = np.array([(0, 0, 0.1), (0.02, 0.01, 0.25)])
+    paths = traced_paths(world, [world.scene(wm.pose.make(places), mass=[1, 1000])])
+    sinking = np.abs(paths - places).max()
+    print(f"Largest drift under a thousand times the mass: {1e3 * sinking:.2f} mm")
+    assert drift < 2e-3
+    assert sinking < 1.1e-3
+
+
 if __name__ == "__main__":
     quick = [
         scaling,
@@ -310,7 +344,7 @@ if __name__ == "__main__":
         piles,
         smoothness,
     ]  # `scaling` is first, so that the peak memory is its own
-    sections = {section.__name__: section for section in [*quick, brax, gradients]}
+    sections = {section.__name__: section for section in [*quick, brax, gradients, stacks]}
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
