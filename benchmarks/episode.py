@@ -55,7 +55,7 @@ def sample_force(network, weights, depth):
     return numpyro.sample("action", dist.Normal(network.apply(weights, depth.ravel()), 0.1).to_event(1))
 
 
-def with_worldmodel(physics):
+def with_worldmodel(physics, renderer="raster"):
     import numpyro
 
     import worldmodel as wm
@@ -64,7 +64,7 @@ def with_worldmodel(physics):
     world = wm.World(
         [*boxes, wm.Body.sphere("ball", RADIUS, mass=1.0, actuated=True)], dt=DT, physics=physics
     )
-    render = wm.renderer(world, wm.Camera.look_at(EYE, TARGET, SIZE, SIZE, FOV), channels=["depth"])
+    render = wm.renderer(world, wm.Camera.look_at(EYE, TARGET, SIZE, SIZE, FOV), renderer, ["depth"])
     network, weights = policy()
 
     def episode(weights):

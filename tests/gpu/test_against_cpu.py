@@ -16,7 +16,7 @@ import pytest
 import worldmodel as wm
 from worldmodel._app.cli import main
 
-pytestmark = [pytest.mark.gpu, pytest.mark.timeout(900)]
+pytestmark = pytest.mark.gpu
 
 MUG = Path(__file__).parents[2] / "configs/meshes/mug.ply"
 CAMERA = wm.Camera.look_at((0, -1.6, 1.1), (0, 0, 0.1), 64, 64)

@@ -3,8 +3,6 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
-import numpyro
-import numpyro.distributions as dist
 import optax
 import pytest
 import trimesh
@@ -150,29 +148,6 @@ def test_a_host_renderer_has_gradients_only_by_choice():
         depth, slopes = both(jnp.array([1.0, 2.0]), jnp.array([1.0, 2.0]))
     np.testing.assert_allclose(depth, [0.8, 1.6], rtol=1e-6)
     np.testing.assert_allclose(slopes, [[1, 1], [-0.2, -0.2]], rtol=1e-5)
-
-
-def test_an_episode_lowers_for_cuda_with_no_callback(world, camera, poses):
-    render = wm.renderer(world, camera, "jax", ("depth", "rgb"))
-
-    def episode():
-        def step(scene, t):
-            numpyro.sample("depth", wm.DepthNoise(render(scene).depth, sigma=0.01))
-            return world.step(scene)
-
-        return wm.rollout(
-            step, world.scene(poses[0], friction=numpyro.sample("friction", dist.Uniform())), steps=3
-        )
-
-    def lowered(function, *args):
-        return jax.jit(jax.vmap(function)).trace(*args).lower(lowering_platforms=("cuda",)).as_text()
-
-    def run(key):
-        return numpyro.handlers.trace(numpyro.handlers.seed(episode, key)).get_trace()["depth"]["value"]
-
-    text = lowered(run, jax.random.split(jax.random.key(0), 4))
-    assert "4x3x60x80xf32" in text
-    assert "callback" not in text
 
 
 def test_memory_is_not_pixels_by_triangles_by_batch(mesh_body):

@@ -163,7 +163,7 @@ def _has_nan(value: Array) -> Array:
 
 
 def _warn_of(diverged: Any) -> None:
-    if count := np.count_nonzero(diverged):
+    if not isinstance(diverged, jax.core.Tracer) and (count := np.count_nonzero(diverged)):
         warnings.warn(
             f"{count} of {len(diverged)} episodes diverged: see their 'diverged' flag", stacklevel=3
         )
