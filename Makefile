@@ -2,7 +2,7 @@
 PYTHON ?= python3
 UV := $(or $(shell command -v uv),.tools/bin/uv)
 RUN := $(UV) run --locked
-BENCHMARKS := episode unstack rendering physics invert tracking ragged scale slide sbibm leaks
+BENCHMARKS := episode unstack rendering physics invert tracking ragged scale slide sbibm leaks robots training perception
 
 .PHONY: demo test test-jax lint benchmarks gpu
 
@@ -11,7 +11,7 @@ demo: | $(UV)  ## Simulate a batch, and draw runs/demo/animation.gif and contact
 	$(RUN) worldmodel show runs/demo
 
 test: | $(UV)
-	$(RUN) pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile --durations=20 $(TESTS)
+	$(RUN) pytest --numprocesses=auto --maxprocesses=4 --dist=loadgroup --no-loadscope-reorder --durations=20 $(TESTS)
 
 test-jax:  ## What leans on jax's internals: the host call, the program cache, the time loop and the step of physics.
 	$(MAKE) test TESTS="tests/batching/test_host.py tests/runtime/test_programs.py tests/runtime/test_cache.py \
@@ -35,9 +35,10 @@ benchmark-physics: | $(UV)  # on one core, which is all that its peers use
 benchmark-%: | $(UV)
 	$(RUN) python benchmarks/$*.py
 
-gpu: | $(UV)  ## Install JAX's CUDA build, compare the GPU with the CPU, and run the benchmarks on it.
-	$(RUN) --extra cuda pytest -m gpu tests/gpu
-	$(MAKE) benchmarks RUN="$(RUN) --extra cuda"
+gpu: export XLA_PYTHON_CLIENT_PREALLOCATE = false
+gpu: | $(UV)  ## Install JAX's CUDA build, compare the GPU with the CPU, and time simulation, inference and a robot.
+	$(RUN) --extra cuda pytest --numprocesses=auto --maxprocesses=4 -m gpu tests/gpu
+	$(RUN) --extra cuda python benchmarks/gpu.py
 
 .tools/bin/uv:
 	$(PYTHON) -m pip install --quiet --target .tools uv || ($(PYTHON) -m venv .tools && .tools/bin/pip install --quiet uv)

@@ -1,5 +1,6 @@
 """A named axis spans the whole batch, and padding never counts."""
 
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -76,6 +77,7 @@ def test_a_host_error_on_one_device_does_not_leave_the_other_waiting():
 
 def test_results_are_the_same_on_up_to_eight_devices():
     script = Path(__file__).with_name("on_devices.py")
-    done = subprocess.run([sys.executable, script], capture_output=True, text=True)
+    quick = os.environ | {"JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}
+    done = subprocess.run([sys.executable, script], env=quick, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert len(done.stdout.splitlines()) == 8

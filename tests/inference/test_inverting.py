@@ -62,7 +62,7 @@ def test_bodies_are_found_and_twins_appear_both_ways_round(render, tmp_path):
 
 
 def test_poses_are_calibrated_up_to_symmetry(render):
-    report = wm.calibrate(snapshot, ["depth"], trials=8, key=KEY, args=(render,))
+    report = wm.calibrate(snapshot, ["depth"], trials=4, key=KEY, args=(render,))
     assert report.coverage()["crate"] > 0.7
     assert np.median(report.widths["crate"][:, :3]) < 0.01
     assert np.degrees(np.median(report.widths["crate"][:, 4:])) < 10

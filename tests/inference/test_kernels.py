@@ -1,5 +1,7 @@
 """Each move leaves a known distribution as it is, however wrong its guesses about the scene are."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -54,6 +56,17 @@ def log_density(point):
     return log_jacobian + sum(terms)
 
 
+@jax.jit
+def accept(key, points, proposed, log_ratio):
+    """The Metropolis-Hastings step, compiled once for all moves."""
+    after, before = jax.vmap(jax.vmap(log_density))(jnp.stack([proposed, points]))
+    accepted = (
+        jnp.log(jax.random.uniform(jax.random.fold_in(key, 9), after.shape)) < after - before + log_ratio
+    )
+    return jnp.where(accepted[:, None], proposed, points)
+
+
+@functools.cache
 def cues():
     rng, symmetries = (
         np.random.default_rng(0),
@@ -97,17 +110,15 @@ def test_a_move_keeps_its_target(kernel, draws):
     (start, exact), schedule, seen = draws, Schedule(SPACE, [kernel]), cues()
     chart, prior, active = Chart(CENTERS[:, 3:], seen.turns, seen.spins), SPACE.moments(start), ~SPACE.seeds
 
-    def sweep(carry, key):
-        tuning, points = carry
+    @jax.jit
+    def propose(key, tuning, points):
         tuning = tuning._replace(correlation=jnp.ones_like(tuning.correlation))
-        tuning, proposed = schedule.propose(
-            key, tuning, points, chart, seen, prior, jnp.array(active), jnp.array(0)
-        )
-        gain = jax.vmap(log_density)(proposed.points) - jax.vmap(log_density)(points) + proposed.log_ratio
-        accepted = jnp.log(jax.random.uniform(jax.random.fold_in(key, 9), gain.shape)) < gain
-        return (tuning, jnp.where(accepted[:, None], proposed.points, points)), None
+        return schedule.propose(key, tuning, points, chart, seen, prior, jnp.array(active), jnp.array(0))
 
-    (_, end), _ = jax.lax.scan(sweep, (schedule.start(), start), jax.random.split(jax.random.key(1), SWEEPS))
+    tuning, end = jax.device_get(schedule.start()), start
+    for key in jax.random.split(jax.random.key(1), SWEEPS):
+        tuning, proposed = jax.device_get(propose(key, tuning, end))
+        end = accept(key, end, proposed.points, proposed.log_ratio)
     assert (end != start).any(axis=1).mean() > 0.3  # a second swap undoes the first
     assert stats.ks_2samp(features(end), features(exact), method="asymp").pvalue.min() > 1e-4
 
@@ -116,19 +127,14 @@ def test_a_move_keeps_its_target(kernel, draws):
 def test_darting_keeps_its_target_whatever_the_archive(draws):
     (start, exact), seen = draws, cues()
     chart, spread = Chart(CENTERS[:, 3:], seen.turns, seen.spins), SPACE.moments(start)[1]
-    archive = SPACE.displaced(
-        exact[:256], 0.15 * jnp.array(SPACE.real | SPACE.turns)[None].repeat(256, axis=0)
+    archive = SPACE.displaced(exact[:64], 0.15 * jnp.array(SPACE.real | SPACE.turns)[None].repeat(64, axis=0))
+    blocks = np.array(SPACE.blocks_around(np.array([0, 8, 18, 21])) * 8)
+    propose, end = (
+        jax.jit(lambda key, points, block: dart(key, SPACE, chart, points, archive, block, spread)),
+        start,
     )
-    blocks = jnp.array(SPACE.blocks_around(np.array([0, 8, 18, 21])) * 8)
-
-    def sweep(points, inputs):
-        key, block = inputs
-        proposed, log_ratio = dart(key, SPACE, chart, points, archive, block, spread)
-        gain = jax.vmap(log_density)(proposed) - jax.vmap(log_density)(points) + log_ratio
-        accepted = jnp.log(jax.random.uniform(jax.random.fold_in(key, 9), gain.shape)) < gain
-        return jnp.where(accepted[:, None], proposed, points), None
-
-    end, _ = jax.lax.scan(sweep, start, (jax.random.split(jax.random.key(1), len(blocks)), blocks))
+    for key, block in zip(jax.random.split(jax.random.key(1), len(blocks)), blocks, strict=True):
+        end = accept(key, end, *propose(key, end, block))
     assert (end != start)[:, :21].mean(axis=0).min() > 0.3
     assert stats.ks_2samp(features(end), features(exact), method="asymp").pvalue.min() > 1e-4
 

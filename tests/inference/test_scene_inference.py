@@ -74,8 +74,12 @@ def test_a_host_renderer_is_refused_before_sampling_with_gradients(sliding):
 def test_nuts_differentiates_physics_to_match_a_linear_regression():
     world = wm.World([wm.Body.sphere("puck", 0.1, mass=2.0, actuated=True)], dt=0.01, floor=False)
 
+    # The force and the speed at 0.02 s are uncorrelated, and their priors suit their scales, so trajectories are short.
     def episode():
-        force, speed = numpyro.sample("both", dist.Uniform(0, 10).expand([2]).to_event(1))
+        force, later = numpyro.sample(
+            "both", dist.Uniform(np.array([0, 2.95]), np.array([10, 3.05])).to_event(1)
+        )
+        speed = later - force / 2 * 0.02
 
         def step(scene, t):
             numpyro.sample("x", dist.Normal(scene.position[0, 0], 1e-4))
@@ -84,7 +88,7 @@ def test_nuts_differentiates_physics_to_match_a_linear_regression():
         wm.rollout(step, world.scene(wm.pose.make()[None], velocity=speed * jnp.eye(1, 3)), 6)
 
     times = 0.01 * np.arange(6)
-    design = np.stack([times**2 / 4, times], axis=1)
+    design = np.stack([times**2 / 4 - times * 0.02 / 2, times], axis=1)
     posterior = wm.infer(episode, {"x": design @ (4, 3)}, wm.NUTS(300, warmup=300, chains=2), key=KEY)
     spread = 1e-4 * np.sqrt(np.diag(np.linalg.inv(design.T @ design)))
     np.testing.assert_allclose((posterior.draws["both"].mean(axis=0) - (4, 3)) / spread, 0, atol=0.3)
@@ -94,7 +98,8 @@ def test_nuts_differentiates_physics_to_match_a_linear_regression():
 @pytest.mark.optimized
 def test_svi_finds_a_position_through_the_jax_renderer():
     world = wm.World([wm.Body.sphere("ball", 0.2)])
-    render = wm.renderer(world, CAMERA, "jax", ["depth"], softness=1)
+    camera = wm.Camera.look_at((0, -1.2, 0.8), (0, 0, 0.25), 16, 16, 24)
+    render = wm.renderer(world, camera, "jax", ["depth"], softness=1)
 
     def episode():
         position = numpyro.sample("position", dist.Normal(jnp.array([0, 0, 0.25]), 0.04).to_event(1))
@@ -150,6 +155,7 @@ def test_a_hidden_body_is_anywhere_that_was_not_seen_to_be_empty():
     np.testing.assert_allclose(draws.std(axis=0), unseen.std(axis=0), rtol=0.15)
 
 
+@pytest.mark.optimized
 def test_the_number_of_bodies_is_inferred():
     world = wm.World([wm.Body.sphere(str(index), 0.1) for index in range(4)])
     render = wm.renderer(world, CAMERA)

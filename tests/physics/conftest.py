@@ -27,9 +27,10 @@ def _batched_step(world, path):
     return jax.jit(jax.vmap(world.step))
 
 
-def _run(path, world, scenes, seconds):
+def _run(path, world, scenes, seconds, whole=False):
+    """The traced kernel takes batches of one size, to compile once, unless it is asked to take the batch `whole`."""
     count = len(scenes)
-    size = count if path == "native" else TRACED_BATCH
+    size = count if path == "native" or whole else TRACED_BATCH
     padded = wm.stack([*scenes, *[scenes[0]] * (-count % size)])
     chunks = []
     for start in range(0, count, size):

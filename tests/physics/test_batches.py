@@ -11,11 +11,13 @@ from scipy.spatial.distance import pdist
 import worldmodel as wm
 
 
+@pytest.mark.optimized  # other files run the programs that `run` compiles here
 def test_a_sample_is_the_same_to_the_last_bit_whatever_runs_beside_it(pile, dropped, run):
     scenes = [pile.scene(poses) for poses in dropped(8)]
     np.testing.assert_array_equal(run(pile, scenes, 0.6).pose[3:6], run(pile, scenes[3:6], 0.6).pose)
 
 
+@pytest.mark.optimized
 def test_values_of_a_scene_equal_a_world_built_with_them_and_absent_bodies_change_nothing(
     pile, only, run, run_native
 ):

@@ -1,6 +1,7 @@
 """Tosses of a real cube, from ContactNets (Pfrommer, Halm and Posa, CoRL 2020)."""
 
 import numpy as np
+import pytest
 from scipy.spatial.transform import Rotation
 
 import worldmodel as wm
@@ -8,6 +9,7 @@ import worldmodel as wm
 EDGE = 0.1048
 
 
+@pytest.mark.optimized
 def test_tosses_are_predicted_with_the_documented_parameters(data, run):
     table = np.loadtxt(data / "cube_tosses" / "test.csv", delimiter=",", skiprows=1)
     tosses = [table[table[:, 0] == toss, 2:] for toss in np.unique(table[:, 0])]
@@ -21,7 +23,7 @@ def test_tosses_are_predicted_with_the_documented_parameters(data, run):
         world.scene(rows[:1, :7], velocity=rows[:1, 7:10], angular_velocity=rows[:1, 10:], inertia=0.00081)
         for rows in tosses
     ]
-    predicted = run(world, scenes, max(map(len, tosses)) / 148).pose[:, :, 0]
+    predicted = run(world, scenes, max(map(len, tosses)) / 148, whole=True).pose[:, :, 0]
 
     errors = []
     for rows, poses in zip(tosses, predicted, strict=True):

@@ -54,6 +54,7 @@ def test_processes_share_a_samplers_programs_whatever_their_hash_seeds():
 import jax, numpy as np, numpyro, numpyro.distributions as dist, worldmodel as wm
 from worldmodel._runtime import programs
 programs.WORTH_KEEPING = 0
+jax.config.update("jax_disable_most_optimizations", True)
 def step(carry, t):
     numpyro.sample("y", dist.Normal(carry[0], 1))
     return carry[0] + 1, carry[1] + 1, ~carry[2]
