@@ -17,7 +17,7 @@ from typing import Any, TypeVar
 import jax
 import numpy as np
 
-from worldmodel_renderers._numba import cores
+from worldmodel_renderers._numba import in_parallel
 
 from ... import _physics
 from ..._episode.simulation import batched_episode, by_body
@@ -144,11 +144,21 @@ class Simulator:
     def _compressed(self, chunks: Iterable[np.ndarray], manifest: Manifest) -> Generator[Any, None, None]:
         """The records for each chunk of keys. Those that wait their turn are compressed already, to save memory."""
         run, workers = self._run._runner(self._keys, self._shared, manifest.chunk_size)
-        # An accelerator has fewer workers than the machine has cores.
-        with ThreadPoolExecutor(cores(), "worldmodel-deflate") as pool:
-            yield from map_in_order(
-                lambda keys: compress(by_body(run(keys)), manifest.format_version, pool.map), chunks, workers
-            )
+        yield from map_in_order(
+            lambda keys: compress(by_body(run(keys)), manifest.format_version, _map_rows), chunks, workers
+        )
+
+
+def _map_rows(function: Callable[[np.ndarray], Any], rows: np.ndarray) -> list[Any]:
+    """On this thread and any free cores, since an accelerator has fewer workers than its machine has cores."""
+    results = [None] * len(rows)
+
+    def work(parts: Iterator[slice]) -> None:
+        for part in parts:
+            results[part] = map(function, rows[part])
+
+    in_parallel(work, len(rows), least=1)
+    return results
 
 
 @dataclass(frozen=True)
