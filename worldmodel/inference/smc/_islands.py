@@ -24,6 +24,7 @@ class Islands:
     Attributes:
         misfits: Steps that no island explained, each with the best log likelihood that it had then.
         retry_from: The step from which retries are worth making again.
+        retried_at: The last step at which they were allowed.
     """
 
     runner: Runner
@@ -34,6 +35,7 @@ class Islands:
     diagnosis: Diagnosis = field(init=False)
     misfits: list[tuple[Misfit, float]] = field(default_factory=list)
     retry_from: int = 0
+    retried_at: int = 0
     retries: int = 0
     simulated_steps: int = 0
 
@@ -50,8 +52,11 @@ class Islands:
         """Take in the steps up to `time`."""
         work = self._assimilation(data, time, final, report)
         work.first_try()
-        if time >= self.retry_from:
+        # A misfit that outlasted its retries is put down to the model, until more steps set the islands apart.
+        is_due = not self.lagged and work.diagnosis.is_split and (final or time >= 2 * self.retried_at)
+        if time >= self.retry_from or is_due:
             work.retry_with_lag() if self.lagged else work.retry()
+            self.retried_at = time
         diagnosis, best = work.diagnosis, int(work.diagnosis.scores.argmax())
         if diagnosis.scores[best] == -np.inf:
             reached = int(work.islands[0][-1].time)
