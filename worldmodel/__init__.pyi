@@ -1,6 +1,7 @@
 from . import batching as batching
 from . import envs as envs
 from . import inference as inference
+from . import perception as perception
 from . import pose as pose
 from . import queries as queries
 from . import recordings as recordings

@@ -22,7 +22,10 @@ PINNED = Path(__file__).with_name("api.txt")
 ROOT = Path(__file__).parents[2]
 MODULES = [
     "worldmodel",
-    *(f"worldmodel.{name}" for name in ("batching", "impulse", "pose", "queries", "recordings", "store")),
+    *(
+        f"worldmodel.{name}"
+        for name in ("batching", "impulse", "perception", "pose", "queries", "recordings", "store")
+    ),
     "worldmodel.inference",
     "worldmodel.inference.smc",
     "worldmodel_renderers",

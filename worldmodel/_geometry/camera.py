@@ -98,6 +98,26 @@ class Camera:
         cx, cy = (self.cx + 0.5) * x - 0.5, (self.cy + 0.5) * y - 0.5
         return replace(self, width=width, height=height, fx=self.fx * x, fy=self.fy * y, cx=cx, cy=cy)
 
+    def subsampled(self, stride: int) -> Self:
+        """The camera of `image[::stride, ::stride]`."""
+        stride = checks.count("stride", stride)
+        lens: Any = {name: getattr(self, name) / stride for name in ("fx", "fy", "cx", "cy")}
+        return replace(self, width=-(-self.width // stride), height=-(-self.height // stride), **lens)
+
+    def resample(self, image: np.ndarray, source: "Camera") -> np.ndarray:
+        """An image from `source`, as this camera would have seen it from there. What lies outside it is NaN."""
+        if np.shape(image)[:2] != (source.height, source.width):
+            raise ValueError(
+                f"the image has shape {np.shape(image)}, but its camera is {source.width} × {source.height}"
+            )
+        columns = np.rint(source.project(self.unproject(np.arange(self.width), 0))[:, 0]).astype(int)
+        rows = np.rint(source.project(self.unproject(0, np.arange(self.height)))[:, 1]).astype(int)
+        found = np.take(np.take(image, rows, 0, mode="clip"), columns, 1, mode="clip").astype(np.float32)
+        found[(rows < 0) | (rows >= source.height)] = found[:, (columns < 0) | (columns >= source.width)] = (
+            np.nan
+        )
+        return found
+
     def project(self, points: Any) -> Any:
         """The pixel coordinates u, v (..., 2) of points (..., 3) in the camera's frame, in NumPy or JAX as given."""
         xp = _namespace(points)

@@ -21,11 +21,12 @@ Observations = dict[str, Observation]
 
 
 class Data(NamedTuple):
-    """The arrays of a problem, which are traced."""
+    """The arrays of a problem, which are traced. SMC adds `guides`, by site, with rows as in `series` for a step's."""
 
     arrays: list[Any]
     static: Observations
     series: Observations
+    guides: Any = None
 
 
 @dataclass(frozen=True)
@@ -203,7 +204,8 @@ def observation(model: Model, name: str, given: Any, *, one_row: bool = False) -
     """A user's value for a site, with its gaps marked."""
     site = model.within[name] if one_row else model.sites[name]
     try:
-        numbers = np.ma.filled(np.ma.masked_array(given, dtype=float), np.nan)
+        kind = np.float32 if getattr(given, "dtype", None) == np.float32 else float  # frames are large
+        numbers = np.ma.filled(np.ma.masked_array(given, dtype=kind), np.nan)
     except (TypeError, ValueError) as error:
         raise ValueError(
             f"the value observed for {name!r} is not an array of numbers. Pad rows of different lengths with NaN."
@@ -219,7 +221,7 @@ def observation(model: Model, name: str, given: Any, *, one_row: bool = False) -
     if np.isinf(numbers).any():
         raise ValueError(f"{name!r} holds infinite values: use NaN for what was not observed")
     seen = ~np.isnan(numbers)
-    value = np.where(seen, numbers, 0)
+    value = numbers if seen.all() else np.where(seen, numbers, 0)
     if site.kind == "discrete" and (value % 1).any():
         raise ValueError(f"{name!r} is discrete, but its observed values are not whole numbers")
     if (traits := model.traits[name]).inseparable is not None:

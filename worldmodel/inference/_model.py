@@ -74,6 +74,7 @@ class Model:
         steps: Its length. It is None if there is no rollout at which it can be split.
         derived: The small deterministic sites of the whole episode, of the part before the rollout, and of its step.
         value_checks: For sites whose distribution has one, a function that says what looks wrong in an observed value.
+        proposals: For sites whose distribution has one, the search that proposes poses from an observed value.
         self_observed: Whether the step, and the code after the rollout, score something by `obs=` or `factor`.
         traits: Of each site's distribution.
         asks_key: Whether the whole episode, the part before the rollout, and its step, call `numpyro.prng_key`.
@@ -91,6 +92,7 @@ class Model:
         self.sites, self.before, self.within = whole.open, before.open, step.open
         self.names, self.looped, self.traits = whole.names, whole.looped, whole.traits
         self.value_checks, self.scores_itself = whole.value_checks, bool(whole.scored - whole.substituted)
+        self.proposals = whole.proposals
         surveys = {"whole": whole, "before": before, "step": step}
         self.derived = {part: self._small(survey) for part, survey in surveys.items()}
         self.asks_key = {part: survey.asks_key for part, survey in surveys.items()}
@@ -245,6 +247,7 @@ class _Survey(Source):
         self.substituted: set[str] = set()
         self.looped: set[str] = set()
         self.value_checks: dict[str, Callable[[Any], str | None]] = {}
+        self.proposals: dict[str, Any] = {}
         self.traits: dict[str, Traits] = {}
         self.asks_key = self.late_parameters = self._has_rollout = False
         self._key: Array | None = None
@@ -278,6 +281,8 @@ class _Survey(Source):
             )
             if hasattr(base, "_unit_warning"):
                 self.value_checks[name] = base._unit_warning
+        if hasattr(base := Factors.of(msg).base, "_proposal"):
+            self.proposals[name] = base._proposal
         self._rows[name], msg["notes"] = (site, bool(path)), jnp.zeros(())
         with suppress(NotImplementedError):  # a simulator need not have a density
             msg["notes"] = Factors.of(msg, msg["value"]).log_prob(msg["value"]).sum().astype(float)

@@ -71,6 +71,7 @@ class Scorer(Source):
         unconstrained: bool = False,
         flat: Collection[str] = (),
         keys: Mapping[str, Array] | None = None,
+        guides: Mapping[str, Any] | None = None,
     ) -> None:
         """
         Args:
@@ -80,10 +81,12 @@ class Scorer(Source):
             flat: The latents that have a flat prior where an array masks them. In the others such entries are
                 padding, and keep their distribution: nothing uses them, so a flat prior would stay improper.
             keys: Used in place of `key`, by site name or for `PRNG_KEY`. For a latent, only where it is masked.
+            guides: For sites of poses, proposals that are mixed with their priors. `priors` is then of the mixture.
         """
         super().__init__()
         self._latents, self._observed, self._key, self._keys = latents, observed, key, keys or {}
         self._redraw, self._unconstrained, self._flat = redraw or {}, unconstrained, flat
+        self._guides = guides or {}
         self.values: dict[str, Array] = {}
         self.free: dict[str, Array] = {}
         self.filled: dict[str, Array] = {}
@@ -161,13 +164,19 @@ class Scorer(Source):
         name, factors = msg["name"], Factors.of(msg)
         given, redraw = self._latents[name], self._redraw.get(name, False)
         given = jnp.asarray(given)[tuple(t for t, _ in path)] if path else given
+        guide = None if path or factors.base.event_shape != (7,) else self._guides.get(name)
+
+        def drawn() -> Array:
+            from_prior = self._draw(msg, path)
+            return guide.sample(_named(self._key, f"{name} guide"), from_prior) if guide else from_prior
+
         value: Any
         if msg["value"] is not None:
             value = msg["value"]
         elif isinstance(redraw, bool):
-            value = self._draw(msg, path) if redraw else given
+            value = drawn() if redraw else given
         else:
-            value = jax.lax.cond(redraw, lambda: self._draw(msg, path).astype(given.dtype), lambda: given)
+            value = jax.lax.cond(redraw, lambda: drawn().astype(given.dtype), lambda: given)
 
         power = factors.power
         if power is not None and not factors.is_switched_off and name not in self._flat:
@@ -189,6 +198,12 @@ class Scorer(Source):
         weighted = terms if power is None else jnp.where(terms > -jnp.inf, power * terms, terms)
         if self._unconstrained:
             return notes | {"prior": weighted.sum() + jnp.sum(transform.log_abs_det_jacobian(free, value))}
+        if guide:
+            proposed = guide.log_prob(value, jnp.broadcast_to(terms, value.shape[:-1])).sum()
+            return {
+                "prior": proposed,
+                "excess": jnp.broadcast_to(weighted, value.shape[:-1]).sum() - proposed,
+            }
         if power is not None:
             notes["excess"] = jnp.where(terms > -jnp.inf, (power - 1) * terms, 0).sum()
         return notes | {"prior": terms.sum()}
@@ -235,5 +250,5 @@ def _row(observation: Observation, path: Path) -> Observation:
     return row
 
 
-def _named(key: Array, name: str) -> Array:
+def _named(key: Any, name: str) -> Array:
     return jax.random.fold_in(key, zlib.crc32(name.encode()) >> 1)

@@ -117,8 +117,9 @@ def _depth(stored: np.ndarray, scale: float | None, file: Path) -> np.ndarray:
     measured = np.isfinite(stored) & (stored > 0)
     if stored.dtype == np.uint16:
         measured &= stored != 2**16 - 1  # how some sensors say "out of range"
-    depth = (np.where(measured, stored, 0).astype(float) * (scale or 1.0)).astype(np.float32)
-    if measured.any() and (typical := np.median(depth[measured])) > FARTHEST:
+    depth = np.zeros(stored.shape, np.float32)
+    np.multiply(stored, scale or 1.0, out=depth, where=measured, dtype=float, casting="same_kind")
+    if depth.max() > FARTHEST and (typical := np.median(depth[measured])) > FARTHEST:
         cause = f"the median depth in {file} is {typical:g}, which is hardly metres"
         if scale is None:
             raise ValueError(f"{cause}: give a scale, 0.001 for millimetres or 1 for metres")

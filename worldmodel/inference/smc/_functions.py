@@ -10,6 +10,7 @@ from jaxtyping import Array
 
 from .._problem import Problem
 from .._sites import Layout
+from ._guides import Search
 from ._method import SMC
 from ._sampler import Sampler
 from ._state import State, Task
@@ -66,4 +67,6 @@ def draws(state: State, problem: Problem, method: SMC | None = None) -> dict[str
 
 def _whole(problem: Problem, method: SMC | None) -> Sampler:
     method = method or SMC()
+    if isinstance(method.proposal, Search):
+        raise ValueError("a PoseSearch runs on the host between steps, so it needs infer or SMC.start")
     return method._sampler(problem, math.prod(method._sizes(problem, problem.steps)[:2]), problem.steps)[0]

@@ -3,12 +3,14 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+import jax
 import numpy as np
 
 from .._conditioning import Data
 from .._progress import Report
 from ._assimilation import Assimilation, Island, Plan
 from ._checks import CLEAR_GAP, Diagnosis
+from ._guides import Guide, Search
 from ._residuals import Misfit
 from ._runner import Runner
 from ._state import State, Task
@@ -22,6 +24,7 @@ class Islands:
     """Populations that have taken in `time` steps. Lists are replaced and never changed, so a copy can go its own way.
 
     Attributes:
+        guides: What `search` found, as `Data` holds it.
         misfits: Steps that no island explained, each with the best log likelihood that it had then.
         retry_from: The step from which retries are worth making again.
         retried_at: The last step at which they were allowed.
@@ -30,6 +33,8 @@ class Islands:
     runner: Runner
     plan: Plan
     seed: int
+    search: Search | None = None
+    guides: dict[str, Guide] = field(default_factory=dict)
     time: int = 0
     islands: list[Island] = field(default_factory=list)
     diagnosis: Diagnosis = field(init=False)
@@ -50,6 +55,8 @@ class Islands:
 
     def advance(self, data: Data, time: int, final: bool, report: Report | None = None) -> None:
         """Take in the steps up to `time`."""
+        if self.search is not None and (not self.islands or time > self.time):
+            self._guide(self.search, data, time)
         work = self._assimilation(data, time, final, report)
         work.first_try()
         # A misfit that outlasted its retries is put down to the model, until more steps set the islands apart.
@@ -71,6 +78,13 @@ class Islands:
             else diagnosis.scores == -np.inf
         )
         self.islands = [work.islands[best if gone else index] for index, gone in enumerate(lost)]
+        if (
+            self.search is not None
+            and self.time == 0 < time
+            and self.runner.sampler.space.step.of_kind("pose")
+        ):
+            # It compiles, which a live camera's second frame should not have to wait for.
+            self.runner.look(np.zeros(2, np.uint32), self.states[0], data, time + 1)
         self.diagnosis, self.time = diagnosis, time
         self.retries += work.retries
         self.simulated_steps += work.simulated_steps
@@ -97,8 +111,27 @@ class Islands:
             float(np.asarray(island[-1].particles.terms)[:, age, EXACT].max()) for island in self.islands
         )
 
+    def _guide(self, search: Search, data: Data, time: int) -> None:
+        """All islands share one search, which starts from the best of them."""
+        space = self.runner.sampler.space
+        if self.islands and not space.step.of_kind("pose"):
+            return
+        best = self.islands[int(self.diagnosis.scores.argmax())][-1] if self.islands else None
+        found, rows = self.runner.guides(search, self._rng(), best, data, time), space.window + 2
+        for name in found.keys() & space.step.indices.keys():
+            old = self.guides.get(name) or jax.tree.map(lambda row: np.stack([row] * rows), found[name])
+            buffers = jax.tree.map(np.copy, old)
+            for buffer, row in zip(buffers, found[name], strict=True):
+                buffer[(time - 1) % rows] = row
+            found[name] = buffers
+        self.guides = self.guides | found
+
     def _assimilation(self, data: Data, *settings: Any) -> Assimilation:
+        before: list[State | None] = [island[-1] for island in self.islands] or [None] * self.plan.islands
+        data = data._replace(guides=jax.device_put(self.guides)) if self.guides else data
+        return Assimilation(self.runner, self.plan, self._rng(), data, before, *settings)
+
+    def _rng(self) -> np.random.Generator:
         rng = np.random.default_rng(self.seed)
         self.seed = int(rng.integers(2**63))
-        before: list[State | None] = [island[-1] for island in self.islands] or [None] * self.plan.islands
-        return Assimilation(self.runner, self.plan, rng, data, before, *settings)
+        return rng

@@ -26,6 +26,7 @@ from .._scoring import Observation
 from ._assimilation import FEW_FRAMES, Plan
 from ._body_kernels import Exchange, Nudge, Redraw, Swap, Symmetries, Turn
 from ._fit import GROUPS
+from ._guides import Search
 from ._islands import Islands
 from ._kernels import CrankNicolson, DifferentialEvolution, DiscreteWalk, Kernel, Metropolis, RandomWalk
 from ._residuals import IMAGE_SIZE
@@ -69,7 +70,8 @@ class SMC:
         lag: Replay only this many of the last steps, so that a frame's cost is constant. It is approximate:
             earlier steps are frozen, and what they said of static parameters is kept as a normal distribution.
         proposal: Where static latents start, in place of their prior: a `PosteriorNetwork`, or a function of the
-            observed dict that samples some of those sites by name.
+            observed dict that samples some of those sites by name. A `PoseSearch` proposes every pose, a step's
+            too, and is the default for a frame of `SensorNoise`.
         step_proposal: Likewise for the latents of a step: a function of the carry and that step's observed row.
         kernels: The moves. By default, those of `smc.KERNELS` that suit the model's sites.
         retries: How often a step may be tried again, with twice the moves at every second try.
@@ -94,9 +96,10 @@ class SMC:
         if self.lag is not None:
             checks.count("lag", self.lag)
         for name in ("proposal", "step_proposal"):
-            if not (getattr(self, name) is None or callable(getattr(self, name))):
-                network = ", or what PosteriorNetwork.load gives" if name == "proposal" else ""
-                raise TypeError(f"{name} must be a NumPyro function{network}, not {getattr(self, name)!r}")
+            given = getattr(self, name)
+            if not (given is None or callable(given) or (name == "proposal" and isinstance(given, Search))):
+                network = ", a PoseSearch, or what PosteriorNetwork.load gives" if name == "proposal" else ""
+                raise TypeError(f"{name} must be a NumPyro function{network}, not {given!r}")
         if self.kernels is not None:
             given = self.kernels if isinstance(self.kernels, Sequence) and self.kernels else [None]
             if not all(isinstance(each, Kernel) and not isinstance(each, type) for each in given):
@@ -122,9 +125,15 @@ class SMC:
         *,
         key: Array,
         args: Sequence[Any] = (),
+        retrace: bool = True,
     ) -> "Filter":
-        """A filter to feed frame by frame. `observed` holds any values of sites before the rollout."""
-        return Filter(self, episode, observed or {}, key, args)
+        """A filter to feed frame by frame.
+
+        Args:
+            observed: Any values of sites before the rollout.
+            retrace: Trace the episode again for each frame, which takes up to 0.2 s, in case what it reads has changed.
+        """
+        return Filter(self, episode, observed or {}, key, args, retrace)
 
     def _sizes(self, problem: Problem, length: int) -> tuple[int, int, int]:
         """How many islands there are, how many particles each has, and how many draws are wanted."""
@@ -135,7 +144,16 @@ class SMC:
         islands = min(max(draws // 256, 2), 8)
         return islands, math.ceil(draws / islands), draws
 
+    def _search(self, problem: Problem) -> Search | None:
+        if self.proposal is not None or self.step_proposal is not None:
+            return self.proposal if isinstance(self.proposal, Search) else None
+        model = problem._structure.model
+        observed = {*problem._data.static, *problem._data.series} | (model.names - model.sites.keys())
+        return next((search for name, search in model.proposals.items() if name in observed), None)
+
     def _runner(self, problem: Problem, length: int) -> Runner:
+        if isinstance(self.proposal, Search):  # it runs on the host, so the programs do not depend on it
+            return replace(self, proposal=None)._runner(problem, length)
         sampler, key = self._sampler(problem, self._sizes(problem, length)[1], length)
         return Runner(sampler, (*key, *self._proposals_key(problem, sampler.target)))
 
@@ -204,7 +222,9 @@ class _Run:
         if runner.sampler.target.lagged:
             self.draws, rounds = min(self.draws, islands * size), 1
         plan = Plan(islands, rounds, method.moves, method.retries, length)
-        self.islands = Islands(runner, plan, int(numpy_generator(key).integers(2**63)))
+        self.islands = Islands(
+            runner, plan, int(numpy_generator(key).integers(2**63)), method._search(problem)
+        )
         self.frozen: list[Rows] = []
 
     def update_runner(self, method: SMC, problem: Problem) -> None:
@@ -231,6 +251,7 @@ class Filter:
         observed: Mapping[str, Any],
         key: Array,
         args: Sequence[Any],
+        retrace: bool = True,
     ) -> None:
         self._model, self._arrays = model_of(episode, args)
         check_names(self._model, observed)
@@ -241,6 +262,7 @@ class Filter:
             )
         self._static = {name: observation(self._model, name, value) for name, value in observed.items()}
         self._method, self._key, self._episode = method, key, partial(model_of, episode, args)
+        self._retrace = retrace
         self._running: tuple[Problem, _Run] | None = None
 
     def update(self, frame: Mapping[str, Any]) -> None:
@@ -265,11 +287,13 @@ class Filter:
             problem, run = self._running
         if problem.steps == length:
             raise ValueError(f"the rollout has only {length} steps, and all have been observed")
+        before = jax.tree.structure(problem._data.series)
         series = {
             name: _stored(old, row.get(name), problem.steps) for name, old in problem._data.series.items()
         }
         problem = replace(problem, _data=problem._data._replace(series=series), steps=problem.steps + 1)
-        run.update_runner(method, problem)  # a first gap calls for other moves
+        if self._retrace or jax.tree.structure(series) != before:  # a first gap calls for other moves
+            run.update_runner(method, problem)
         run.advance(jax.device_put(problem._data), problem.steps, final=False)
         self._running = problem, run
 
@@ -290,6 +314,8 @@ class Filter:
 
     def _follow_episode(self) -> None:
         """Take up any change in what the episode reads. Without a lag, the frames so far are then run again."""
+        if not self._retrace:
+            return
         model, self._arrays = self._episode()
         old = self._model
         # An episode that makes a new renderer or host function whenever it runs never has the same trace twice.

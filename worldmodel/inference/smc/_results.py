@@ -89,6 +89,7 @@ def _diagnostics(islands: Islands, points: np.ndarray) -> dict[str, Any]:
             "or moves, a longer lag, or a likelihood that allows for more error."
         )
     moved = [float(each.acceptance) for each in counts if each.sweeps]
+    searched = {name: guide.best() for name, guide in islands.guides.items() if name in space.static.indices}
     return {
         "method": "SMC",
         "particles": count,
@@ -101,6 +102,7 @@ def _diagnostics(islands: Islands, points: np.ndarray) -> dict[str, Any]:
         "disagreement": islands.diagnosis.disagreement,
         "retries": islands.retries,
         "simulated_steps": islands.simulated_steps,
+        **({"searched": searched} if searched else {}),
         "warnings": warnings,
     }
 

@@ -7,6 +7,7 @@ from functools import cache, partial
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import scipy.linalg  # noqa: F401  (loads the BLAS that jax calls, so that its threads can be limited)
 from jaxtyping import Array
@@ -17,6 +18,7 @@ from ..._runtime.programs import Key, compiled, signature
 from ..._runtime.threads import run_all
 from .._conditioning import Data
 from ._checks import Statistics, statistics
+from ._guides import Guide, Search, Sight, look, searched
 from ._sampler import Sampler
 from ._state import State, Task
 
@@ -104,8 +106,39 @@ class Runner:
             )
         return found
 
-    def _program(self, function: Callable[..., Any], data: Data, *args: Any) -> Any:
-        name = *self.key, function.__name__, signature(data)
+    def guides(
+        self, search: Search, rng: np.random.Generator, state: State | None, data: Data, time: int
+    ) -> dict[str, Guide]:
+        """For the poses of step `time - 1`, after `state`. With no state, for the static ones too."""
+        target = self.sampler.target
+
+        def drawn() -> list[Any]:
+            calls: list[Any] = []
+            jax.eval_shape(
+                lambda data: calls.extend(look(target, data, jax.random.key(0), jnp.array(1), None)[1]), data
+            )
+            return calls
+
+        sights = self.look(rng.integers(2**32, size=2, dtype=np.uint32), state, data, time)
+        calls = target.structure.cached("drawn", target.space.window > 0, build=drawn)
+        found = (
+            searched(search, sight, call, rng) for sight, call in zip(sights, calls, strict=True) if sight
+        )
+        return {name: guide for guides in found for name, guide in guides.items()}
+
+    def look(self, key: np.ndarray, state: State | None, data: Data, time: int) -> list[Sight | None]:
+        def look_at(data: Data, key: Array, time: Array, particles: Any) -> Any:
+            return look(self.sampler.target, data, jax.random.wrap_key_data(key), time, particles)[0]
+
+        args = key, np.int32(time), state and state.particles
+        with original_errors():
+            sights: list[Sight | None] = jax.device_get(
+                self._program(look_at, data, *args, variant=state is None)(data, *args)
+            )
+        return sights
+
+    def _program(self, function: Callable[..., Any], data: Data, *args: Any, variant: bool = False) -> Any:
+        name = *self.key, function.__name__, variant, signature(data)
         return self.sampler.target.structure.cached(
             *name, build=lambda: compiled(jax.jit(function), (data, *args))
         )

@@ -95,7 +95,7 @@ class Target:
         blank = space.static.values(jnp.zeros(space.static.size))[0]
         proposed, _ = self._propose(data, blank, key, True)
         redraw = {name: True for name in blank if name not in proposed}
-        scorer, rollout = self.structure.start(data, blank | proposed, key, redraw=redraw)
+        scorer, rollout = self.structure.start(data, blank | proposed, key, redraw=redraw, guides=data.guides)
         point = (
             jnp.zeros(space.size)
             .at[: space.static_size]
@@ -113,7 +113,7 @@ class Target:
         space, slid = self.space, window.time > window.rows
         static, rows = space.split(point)
         values, log_jacobian = space.static.values(static)
-        scorer, rollout = self.structure.start(data, values, _key(key, static[-1]))
+        scorer, rollout = self.structure.start(data, values, _key(key, static[-1]), guides=data.guides)
         first = _terms(scorer, log_jacobian, *self._propose(data, values, _key(key, static[-1]), False))
         parameters, log_stretch = self._unconstrained(scorer)
         log_volume = jnp.where(jnp.isfinite(scorer.prior), log_jacobian - log_stretch, -jnp.inf)
@@ -138,12 +138,20 @@ class Target:
             found = _terms(scorer, space.step.values(vector)[1], *proposed)
             return (vector, found, self.step_derived.vector(scorer.derived)), state
 
+        def older_step(*args: Any) -> tuple[Any, list[Array]]:
+            (vector, *scored), state = one_step(*args)
+            if (
+                self.lagged and space.window == 1
+            ):  # the step is leaving the window, so it need not be rendered
+                scored = list(map(jnp.zeros_like, scored))
+            return (vector, *scored), state
+
         def body(index: Array, so_far: Any) -> Any:
             (rows, terms, derived), state, second = so_far
             age = window.rows - 1 - index
             # Scoring does not need the state after the newest step, and physics is costly.
             found, state = jax.lax.cond(
-                age > 0, one_step, lambda *args: (one_step(*args)[0], args[2]), age, rows[age], state
+                age > 0, older_step, lambda *args: (one_step(*args)[0], args[2]), age, rows[age], state
             )
             second = jax.tree.map(partial(jnp.where, index == 0), state, second) if self.lagged else []
             return (
@@ -189,13 +197,16 @@ class Target:
         self, rollout: Any, vector: Array, state: list[Array], t: Array, fresh: Any, data: Data, key: Array
     ) -> tuple[Scorer, tuple[dict[str, Array], Array], list[Array]]:
         key, values = _key(key, vector[-1]), self.space.step.values(vector)[0]
-        row = jax.tree.map(lambda series: jnp.asarray(series)[t % len(series)], data.series)
+        guides = {name: guide for name, guide in (data.guides or {}).items() if name in values}
+        row, guides = row_of((data.series, guides), t)
         proposed: tuple[dict[str, Array], Array] = {}, jnp.zeros(())
         if self._step_proposal is not None:
             carry = self.structure.model.with_state(rollout.carry, state)
             proposed = run_proposal(partial(self._step_proposal, carry, with_nan(row)), values, key, fresh)
         redraw = {name: fresh for name in values if name not in proposed[0]}
-        scorer, state = self.structure.step(rollout, state, t, values | proposed[0], row, key, redraw=redraw)
+        scorer, state = self.structure.step(
+            rollout, state, t, values | proposed[0], row, key, redraw=redraw, guides=guides
+        )
         return scorer, proposed, state
 
     def _propose(
@@ -220,6 +231,11 @@ class Target:
             log_jacobian += jnp.sum(transform.log_abs_det_jacobian(unconstrained, value))
             free.append(unconstrained.ravel())
         return jnp.concatenate(free), log_jacobian
+
+
+def row_of(buffers: Any, t: Array) -> Any:
+    """Step t's, from a pytree of ring buffers."""
+    return jax.tree.map(lambda rows: jnp.asarray(rows)[t % len(rows)], buffers)
 
 
 def _coordinates(layout: Layout, values: Mapping[str, Array], key: Array) -> Array:
