@@ -10,15 +10,19 @@ CAMERA = wm.Camera.look_at((0, -1.6, 1.1), (0, 0, 0.1), 64, 64, 45)
 FRICTION, SPEED, START = (0.1, 0.7), (0.5, 2.5), (-0.5, 0, 0.1, 1, 0, 0, 0)
 
 
-def sliding(start, depth, step, redundancy=1.0):
-    """A box slides along x, seen in 20 depth frames with 2 cm of noise and 2 % outliers."""
+def noisy(depth):
+    return wm.DepthNoise(depth, 0.02, outliers=0.02)
+
+
+def sliding(start, sensor, step):
+    """A box slides along x, seen in 20 depth frames."""
 
     def episode():
         friction = numpyro.sample("friction", dist.Uniform(*FRICTION))
         speed = numpyro.sample("speed", dist.Uniform(*SPEED))
 
         def watch(state, t):
-            numpyro.sample("depth", wm.DepthNoise(depth(state), 0.02, outliers=0.02, redundancy=redundancy))
+            numpyro.sample("depth", sensor(state))
             return step(state, friction)
 
         wm.rollout(watch, start(friction, speed), 20)
@@ -26,14 +30,23 @@ def sliding(start, depth, step, redundancy=1.0):
     return episode
 
 
-def slide(physics="impulse", renderer="raster", redundancy=1.0):
+def slide(physics="impulse", renderer="raster", sensor=None):
+    """`sensor` is a function of a renderer and a scene. By default it has 2 cm of noise and 2 % outliers."""
     world = wm.World([wm.Body.box("box", (0.2, 0.2, 0.2))], dt=0.04, physics=physics)
-    render = wm.renderer(world, CAMERA, renderer, ["depth"])
+    render = wm.renderer(world, CAMERA, renderer, ["depth", "segmentation"] if sensor else ["depth"])
 
     def start(friction, speed):
         return world.scene(jnp.array([START]), friction=friction, velocity=speed * jnp.eye(1, 3))
 
-    return sliding(start, lambda scene: render(scene).depth, lambda scene, _: world.step(scene), redundancy)
+    def sense(scene):
+        return sensor(render, scene) if sensor else noisy(render(scene).depth)
+
+    return sliding(start, sense, lambda scene, _: world.step(scene))
+
+
+def faulty(render, scene):
+    """The same noise, on top of a real camera's: holes, shadows, flying pixels, and errors that neighbours share."""
+    return noisy(numpyro.sample("faults", wm.perception.SensorNoise(render, scene)))
 
 
 def two_moons():

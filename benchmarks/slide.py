@@ -1,7 +1,7 @@
 """Infer a sliding box's friction and speed from 20 depth frames: is the posterior calibrated, and how fast is it?
 
 calibration   over truths drawn from the prior, with the right model
-wrong-model   with frames from pyrender and physics from mjx, explained by raster and impulse
+wrong-model   with pyrender, mjx and a real camera's faults, explained by raster, impulse and SensorNoise
 speed         against the same sampler over stock brax and a pyrender loop
 memory        the peak with 128 and with 2,048 particles (Linux only)
 nuts          through contact, from observed positions, against the posterior of the closed-form slide
@@ -29,8 +29,8 @@ METHOD = wm.SMC(128)
 TRUTH = {"friction": 0.3, "speed": 1.8}
 
 
-def calibration(options, truth=None, redundancy=1.0):
-    episode = models.slide(redundancy=redundancy)
+def calibration(options, truth=None, sensor=None):
+    episode = models.slide(sensor=sensor)
     found = wm.calibrate(
         episode, ["depth"], METHOD, trials=options.trials, truth=truth, key=jax.random.key(options.seed)
     )
@@ -41,7 +41,7 @@ def calibration(options, truth=None, redundancy=1.0):
 
 
 def wrong_model(options):
-    calibration(options, models.slide(physics="mjx", renderer="pyrender"), options.redundancy)
+    calibration(options, models.slide("mjx", "pyrender", models.faulty), wm.perception.SensorNoise)
 
 
 def speed(options):
@@ -108,8 +108,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("parts", nargs="*", default=list(parts))
     parser.add_argument("--trials", type=int, default=100)
-    parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--redundancy", type=float, default=100)
+    parser.add_argument("--seed", type=int, default=0, help="SensorNoise was tuned on seed 100")
     options = parser.parse_args()
     for part in options.parts:
         parts[part](options)

@@ -18,7 +18,6 @@ import numpyro
 import numpyro.distributions as dist
 
 import worldmodel as wm
-from worldmodel_experiments.track.models import kicked, sensor
 
 FRAMES, MOVING, NOISE = 100, 3, 0.005
 SLIPPERY = {"mass": 1.0, "friction": 0.02, "restitution": 0.6, "actuated": True}
@@ -32,6 +31,32 @@ SEEN = wm.World([*BODIES, wm.Body.box("screen", (0.2, 0.01, 0.3), fixed=True)]) 
 SCREEN = wm.pose.make((0.1, -0.8, 0.6))
 RENDER = wm.renderer(SEEN, wm.Camera.look_at((0, -1.6, 1.1), (0, 0, 0.1), 64, 64, 45))
 HEIGHTS = jnp.array([0.1, 0.05, 0.1])
+
+# The usual size of a kick along x, y and z, in m/s and rad/s. The floor leaves little room to lift or tilt.
+PUSH, TWIST = np.array([[0.005, 0.005, 0.001]]), np.array([[0.005, 0.005, 0.04]])
+AFTER_CONTACT, AT_FIRST = 10, 25  # factors on that size, where the motion is least known
+LEVER = 2.5  # a kick also moves its body, as if it had come this many frames ago
+MOST_PUSH, MOST_TWIST = 0.2, 1.0  # so that a long kick, which finds a lost body, does not also hurl it
+
+
+def kicked(scene, t, dt):
+    """Random kicks let a filter follow the frames where its physics is off. Their long tails find a lost body."""
+    noise = dist.StudentT(2).expand(scene.velocity.shape).to_event(2)
+    size = jnp.where(scene.touched.any(axis=1, keepdims=True), AFTER_CONTACT, 1)
+    size = jnp.where(t > 0, size + AT_FIRST * jnp.exp(-t / 3), 0)
+    push, twist = size * PUSH * numpyro.sample("push", noise), size * TWIST * numpyro.sample("twist", noise)
+    turn = wm.pose.quaternion_from_rotation_vector(LEVER * dt * twist)
+    return scene.replace(
+        position=scene.position + LEVER * dt * push,
+        quaternion=wm.pose.quaternion_multiply(turn, scene.quaternion),
+        velocity=scene.velocity + MOST_PUSH * jnp.tanh(push / MOST_PUSH),
+        angular_velocity=scene.angular_velocity + MOST_TWIST * jnp.tanh(twist / MOST_TWIST),
+    )
+
+
+def sensor(depth, noise):
+    """Far more forgiving than the camera, as a smooth likelihood needs fewer stages of tempering."""
+    return wm.DepthNoise(depth, 3 * noise, outliers=0.01, missing=0.01, redundancy=depth.size / 2048)
 
 
 def look(scene):
@@ -66,7 +91,7 @@ def truth():
 
 
 def tracker(guess):
-    """The same physics, with the kicks and the forgiving sensor of the `track` experiment."""
+    """The same physics, with kicks and a forgiving sensor."""
     poses = numpyro.sample("poses", wm.NormalPose(guess, 0.07, 0.35).to_event(1))
     friction = numpyro.sample("friction", dist.Uniform(0, 0.2))
 
@@ -111,7 +136,7 @@ def track(record, method, rng):
     """Frames per second, each frame's error in metres and degrees from only the frames up to it, and the friction."""
     guess = rough_guess(record["pose"][0], rng)
     start = time.perf_counter()
-    live = method.start(tracker, key=jax.random.key(rng.integers(2**31)), args=(guess,))
+    live = method.start(tracker, key=jax.random.key(rng.integers(2**31)), args=(guess,), retrace=False)
     rows = []
     for depth in record["depth"]:
         live.update({"depth": depth})

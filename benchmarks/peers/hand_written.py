@@ -70,7 +70,7 @@ def call_back(render, poses):
 
 def slide():
     """On the cheapest stock setting that slides correctly."""
-    from inference_models import FRICTION, SPEED, START, sliding
+    from inference_models import FRICTION, SPEED, START, noisy, sliding
 
     system = mjcf.loads("""
         <mujoco>
@@ -91,7 +91,7 @@ def slide():
 
     return sliding(
         lambda _, speed: (jnp.array(START), jnp.clip(speed, *SPEED) * jnp.eye(6)[0]),
-        lambda state: call_back(render, state[0][None]),
+        lambda state: noisy(call_back(render, state[0][None])),
         step,
     )
 

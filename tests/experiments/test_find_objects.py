@@ -14,25 +14,31 @@ def test_simulated_clutter(experiment):
 
 
 def test_a_real_frame_without_its_annotations(experiment, data, tmp_path):
-    """Scored here by the benchmark's rule, the mean distance between the mesh's vertices in the two poses."""
-    bare = shutil.copytree(
-        data / "lmo", tmp_path / "lmo", ignore=shutil.ignore_patterns("scene_gt*", "mask*")
+    """Scored here by the benchmark's rule. Object 1 is four-fifths hidden, and object 20 is not there at all."""
+    bare = tmp_path / "lmo"
+    shutil.copytree(
+        data / "lmo", bare, ignore=shutil.ignore_patterns("scene_gt*"), copy_function=shutil.copyfile
     )
-    metrics = experiment("find_objects", f"data.bop={bare}")
-    assert "recall" not in metrics
+    (bare / "models").chmod(0o755)
+    shutil.copyfile(data / "desk_video/models/obj_000001.ply", bare / "models/obj_000020.ply")
+    targets = json.loads((bare / "test_targets_bop19.json").read_text())
+    (bare / "test_targets_bop19.json").write_text(json.dumps([*targets, targets[0] | {"obj_id": 20}]))
+    assert "recall" not in experiment("find_objects", f"data.bop={bare}")
 
-    truths = {
-        each["obj_id"]: each for each in json.loads((data / "lmo/test/000002/scene_gt.json").read_text())["3"]
+    rows = {
+        int(row["obj_id"]): row
+        for row in csv.DictReader((tmp_path / "out/results.csv").read_text().splitlines())
     }
-    errors, scores = {}, {}
-    for row in csv.DictReader((tmp_path / "out/results.csv").read_text().splitlines()):
-        number = int(row["obj_id"])
-        vertices, truth = trimesh.load_mesh(data / f"lmo/models/obj_{number:06}.ply").vertices, truths[number]
+    errors, scores = {}, {number: float(row["score"]) for number, row in rows.items()}
+    for truth in json.loads((data / "lmo/test/000002/scene_gt.json").read_text())["3"]:
+        number = truth["obj_id"]
+        vertices = trimesh.load_mesh(data / f"lmo/models/obj_{number:06}.ply").vertices
         turn, shift = (
-            np.array(row[a].split(), float) - truth[b] for a, b in (("R", "cam_R_m2c"), ("t", "cam_t_m2c"))
+            np.array(rows[number][a].split(), float) - truth[b]
+            for a, b in (("R", "cam_R_m2c"), ("t", "cam_t_m2c"))
         )
         errors[number] = np.linalg.norm(vertices @ turn.reshape(3, 3).T + shift, axis=1).mean()
-        scores[number] = float(row["score"])
     assert max(errors[number] for number in (5, 8, 11)) < 15
     assert min(scores[5], scores[8]) > 0.5
     assert errors[1] < 10 or scores[1] < 0.5
+    assert scores[20] < 0.1

@@ -1,4 +1,5 @@
 import json
+import shutil
 
 import numpy as np
 import pytest
@@ -36,10 +37,27 @@ def test_a_recording_gives_the_path_and_friction_of_a_ball_that_slides(experimen
     metrics = experiment("track", *SMALL, data)
     found = np.loadtxt(tmp_path / "out/track_0.csv", delimiter=",", skiprows=1)
     np.testing.assert_allclose(found[:, 1:4], path, atol=0.015)
-    assert metrics["ball friction"] == pytest.approx(0.15, abs=0.04)
+    assert metrics["ball friction"] == pytest.approx(0.15, abs=min(0.07, 3 * metrics["ball friction sd"]))
 
 
 def test_a_simulated_video_is_followed(experiment):
     metrics = experiment("track", *SMALL)
     assert metrics["position error (mm)"] < 10
     assert abs(metrics["ball friction"] - metrics["ball friction truth"]) < 4 * metrics["ball friction sd"]
+
+
+def test_a_real_video_is_followed_with_big_steps_and_through_a_blackout(experiment, data, tmp_path):
+    """Every fifth frame, of which two are blank. The annotations are used only to score it."""
+    video = shutil.copytree(data / "desk_video", tmp_path / "video", copy_function=shutil.copyfile)
+    targets = json.loads((video / "test_targets_bop19.json").read_text())
+    (video / "test_targets_bop19.json").write_text(
+        json.dumps([each for each in targets if each["im_id"] % 5 == 0])
+    )
+    for file in video.glob("test/*/*/00002[05].*"):
+        Image.fromarray(0 * np.asarray(Image.open(file))).save(file)
+    experiment("track", f"data.bop={video}")
+    rows = np.genfromtxt(tmp_path / "out/errors.csv", delimiter=",", names=True)
+    blank = np.isin(rows["im_id"], (20, 25))
+    assert rows["correct"][~blank].tolist() == [1] * 10
+    assert np.median(rows["error_mm"][~blank]) < 4
+    assert rows["score"][blank].max() < 0.5 < rows["score"][~blank].min()

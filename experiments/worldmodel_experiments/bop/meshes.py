@@ -13,10 +13,10 @@ def random_mesh(rng: np.random.Generator) -> tuple[trimesh.Trimesh, dict[str, li
     mesh = make(rng)
     mesh.apply_translation(-mesh.bounds.mean(axis=0))
     mesh.apply_scale(rng.uniform(0.09, 0.25) / (2 * np.linalg.norm(mesh.vertices, axis=1).max()))
-    # Many things are greyish, so that colour alone does not tell them apart.
+    # Many things are greyish and some are patterned, so that colour alone does not tell them apart.
     paints = rng.uniform(0.3, 0.9, (2, 1)) * (1 - rng.uniform(0, 1, (2, 1)) * rng.uniform(0, 1, (2, 3)))
-    on_top = mesh.vertices[:, 2] > rng.uniform(0, 1.5) * mesh.bounds[1, 2]
-    mesh.visual = trimesh.visual.ColorVisuals(mesh, vertex_colors=np.uint8(255 * paints[on_top.astype(int)]))
+    waves = np.sin(mesh.vertices @ rng.normal(0, rng.choice([10, 100]), (3, 2))).sum(axis=1)
+    mesh.visual.vertex_colors = np.uint8(255 * paints[(waves > rng.uniform(0, 1.5)).astype(int)])
     if make is _bottle:
         return mesh, {"symmetries_continuous": [{"axis": [0, 0, 1], "offset": [0, 0, 0]}]}
     return mesh, {"symmetries_discrete": HALF_TURNS} if make is _carton else {}
