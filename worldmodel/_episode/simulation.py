@@ -155,11 +155,12 @@ def _has_nan(value: Array) -> Array:
     # it. Under `vmap` a `cond` runs both branches, so that is a loop of at most one turn.
     value = jax.lax.stop_gradient(value)
 
-    def search(state: tuple[Array, Any]) -> tuple[Any, Array]:
-        inside, _ = jax.lax.optimization_barrier((value, state))  # or XLA moves the search out of the loop
-        return False, jnp.isnan(inside).any()
+    def search(state: tuple[Array, Array]) -> tuple[Array, Array]:
+        inside, (again, _) = jax.lax.optimization_barrier((value, state))  # or XLA moves it out of the loop
+        return jnp.zeros_like(again), jnp.isnan(inside).any()
 
-    return jax.lax.while_loop(lambda state: state[0], search, (jnp.isnan(value.sum()), False))[1]
+    suspect = jnp.isnan(value.sum())
+    return jax.lax.while_loop(lambda state: state[0], search, (suspect, suspect))[1]
 
 
 def _warn_of(diverged: Any) -> None:

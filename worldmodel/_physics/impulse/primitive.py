@@ -54,6 +54,7 @@ def _run(*args: Array, kernel: Kernel, mode: Mode, cpu: bool) -> list[Array]:
     if (count := math.prod(args[0].shape[:-1])) == 0:
         return [jnp.zeros(result.shape, result.dtype) for result in types]
     given, *linear = (x.reshape(count, -1) for x in args)
+    results: Sequence[Array]
     if mode == "jvp":
         results = jax.jvp(lambda x: kernel.traced(x)[0], [given], linear)[1:]
     elif mode == "vjp":
