@@ -13,9 +13,9 @@ demo: | $(UV)  ## Simulate a batch, and draw runs/demo/animation.gif and contact
 test: | $(UV)
 	$(RUN) pytest --numprocesses=auto --maxprocesses=4 --dist=loadgroup --no-loadscope-reorder --durations=20 $(TESTS)
 
-test-jax:  ## What leans on jax's internals: the host call, the program cache, the time loop and the step of physics.
+test-jax:  ## What leans on jax's internals (the host call, the program cache, the time loop), and ArviZ's newer line.
 	$(MAKE) test TESTS="tests/batching/test_host.py tests/runtime/test_programs.py tests/runtime/test_cache.py \
-		tests/released tests/episode/test_rollout_handlers.py"
+		tests/released tests/episode/test_rollout_handlers.py tests/inference/test_arviz.py"
 
 lint: | $(UV)
 	$(RUN) ruff check

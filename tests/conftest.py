@@ -32,7 +32,7 @@ def pytest_collection_modifyitems(items):
         return TOGETHER.get(file, file)
 
     def turn(item):
-        starts = (*FIRST, None, *LAST)
+        starts = (*FIRST, None, *LAST)  # all other files take the turn of `None`
         found = (index for index, start in enumerate(starts) if start and group(item).startswith(start))
         return next(found, len(FIRST))
 
