@@ -63,9 +63,8 @@ def draw_pictures(episodes: Episodes, folder: Path, video: Path | None = None) -
 
         folder.mkdir(parents=True, exist_ok=True)
         moments = np.unique(np.linspace(0, steps - 1, SHEET_COLUMNS).round().astype(int)).tolist()
-        _grid([view(e, step) for e in range(len(records)) for step in moments], len(moments)).save(
-            folder / SHEET
-        )
+        views = [view(episode, step) for episode in range(len(records)) for step in moments]
+        _grid(views, len(moments)).save(folder / SHEET)
         written = [folder / SHEET, animate(folder / ANIMATION, math.ceil(steps / MAX_FRAMES))]
         return written if video is None else [*written, animate(video, 1)]
 
@@ -93,7 +92,8 @@ def _redrawing(record: dict[str, Any], config: Config, camera: Camera) -> Iterat
         return
     zoom = 2 * HEIGHT / max(camera.height, camera.width / 3)
     large = camera.resized(max(1, round(camera.width * zoom)), max(1, round(camera.height * zoom)))
-    with renderer(world, large, channels=("rgb",)) as render:
+    shadows = config.renderer_options.get("shadows") is True
+    with renderer(world, large, channels=("rgb",), shadows=shadows) as render:
         yield jax.jit(lambda scenes, t: render(world.restore(scenes, t)).rgb)
 
 
