@@ -22,7 +22,7 @@ from .packing import BODY_RESULTS, GIVEN_STATE, RESULT_STATE
 
 LIBRARY = ctypes.CDLL(str(next(Path(mujoco.__file__).parent.glob("*mujoco.*"))))
 
-# What the kernel is told. `Tables` in c_steps.py and `Packing` explain the arrays.
+# What the kernel is told. `c_steps` fills it in, and `Packing` explains the arrays.
 CALL = np.dtype(
     [
         (name, np.intp)

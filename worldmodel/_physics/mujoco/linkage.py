@@ -29,7 +29,7 @@ class MujocoLinkage:
     def __init__(
         self, path: Path, *, dt: float, floor: bool, physics: str, bodies: Sequence[Body], free_root: bool
     ) -> None:
-        self._read = partial(ModelFile, path, bodies=bodies, free_root=free_root)
+        self._read = partial(ModelFile, path.absolute(), bodies=bodies, free_root=free_root)
         self._file = file = self._read(floor=floor)
         own, self._links = file.own, np.array(list(file.links))
         self.bodies, self.floor = tuple(file.links.values()), has_floor(file.model)
@@ -89,7 +89,7 @@ class MujocoLinkage:
         spec = self._file.spec_with_looks()
         self._set_options(spec.option)
         for index in (*self._mocap, *self._added):
-            body = spec.body(self._file.model.body(self._links[index]).name)
+            body = spec.bodies[self._links[index]]
             body.pos, body.quat = np.split(np.asarray(scene.pose[index], float), [3])
         if (old := spec.key("scene")) is not None:
             spec.delete(old)
@@ -143,7 +143,8 @@ class MujocoLinkage:
         # Only a clock sensor can tell the time, so its reading keeps it. NaN makes the sample diverge.
         clocks = own.sensor_adr[own.sensor_type == mujoco.mjtSensor.mjSENS_CLOCK]
         time = jax.lax.stop_gradient(scene.sensor_data[clocks[:1]].sum(keepdims=True))
-        time = jnp.where(self._parameters.are_possible(values), time, jnp.nan)
+        drags = scene.velocity[self._mocap].any() | scene.angular_velocity[self._mocap].any()
+        time = jnp.where(self._parameters.are_possible(values) & ~drags, time, jnp.nan)
         results, touched = self._stepper(
             self._state(scene) | values | {"time": time, "ctrl": controls}, substeps
         )

@@ -10,6 +10,7 @@ import trimesh
 from worldmodel_renderers.shapes._base import MassProperties, Mesh
 
 from ..._geometry.bodies import Body
+from ..._geometry.bodies.decomposition import ConvexParts
 from ..._geometry.camera import Camera
 from ..._geometry.meshes.parts import Part, merged
 from ..._geometry.scene import Labels
@@ -136,7 +137,14 @@ def _body(model: mujoco.MjModel, link: int, geoms: np.ndarray, whole: Part, clos
     friction = max(next(values for values in frictions if len(values)))
     fixed = not model.body_dofnum[model.body_weldid[link]]
     return Body(
-        name_of(model, "body", link), mesh, solid, (), True, mass=mass, friction=friction, fixed=fixed
+        name_of(model, "body", link),
+        mesh,
+        solid,
+        ConvexParts(mesh),
+        True,
+        mass=mass,
+        friction=friction,
+        fixed=fixed,
     )
 
 

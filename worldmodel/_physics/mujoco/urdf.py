@@ -136,7 +136,9 @@ def _take_meshes(robot: Element, meshes: _Meshes) -> tuple[dict[str, list[Part]]
                 looks[link.get("name", "")].append(
                     _placed(_painted(part, material, meshes), element.find("origin"))
                 )
-    robot.extend(material for material in materials.values() if material not in list(robot))
+    robot.extend(
+        material for material in materials.values() if material.get("name") and material not in robot
+    )
     if faults:
         checks.warn(f"{meshes.urdf}: {len(faults)} visual meshes are not drawn. The first: {faults[0]}")
     return dict(looks), hulls
