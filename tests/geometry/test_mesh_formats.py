@@ -1,4 +1,4 @@
-"""OBJ, PLY, STL and glTF against their specifications, with files that are written here byte by byte."""
+"""OBJ, PLY, STL, DAE and glTF against their specifications, with files that are written here byte by byte."""
 
 import base64
 import io
@@ -265,3 +265,31 @@ def test_gltf_that_would_be_misread_is_refused(load):
         load("a.gltf", gltf(primitive={"mode": 6}))
     with pytest.raises(ValueError, match="uses a sparse accessor"):
         load("a.gltf", gltf().replace('"count": 8', '"count": 8, "sparse": {}'))
+
+
+@pytest.mark.parametrize(("up", "center"), [("Z_UP", (1.05, 0.1, 0.15)), ("Y_UP", (1.05, -0.15, 0.1))])
+def test_dae_has_a_unit_an_up_axis_node_transforms_and_materials(load, up, center):
+    def numbers(values):
+        return " ".join(map(str, np.ravel(values)))
+
+    text = f"""<COLLADA xmlns="http://www.collada.org/2005/11/COLLADASchema" version="1.4.1">
+    <asset><unit meter="0.01"/><up_axis>{up}</up_axis></asset>
+    <library_effects><effect id="e"><profile_COMMON><technique sid="t"><lambert>
+      <diffuse><color>0 1 0 1</color></diffuse></lambert></technique></profile_COMMON></effect></library_effects>
+    <library_materials><material id="m"><instance_effect url="#e"/></material></library_materials>
+    <library_geometries><geometry id="g"><mesh>
+      <source id="s"><float_array id="a" count="24">{numbers(100 * CORNERS)}</float_array><technique_common>
+        <accessor source="#a" count="8" stride="3"><param name="X"/><param name="Y"/><param name="Z"/></accessor>
+      </technique_common></source>
+      <vertices id="v"><input semantic="POSITION" source="#s"/></vertices>
+      <polylist count="6" material="paint"><input semantic="VERTEX" source="#v" offset="0"/>
+        <vcount>4 4 4 4 4 4</vcount><p>{numbers(QUADS)}</p></polylist>
+    </mesh></geometry></library_geometries>
+    <library_visual_scenes><visual_scene id="all"><node id="n"><translate>100 0 0</translate>
+      <instance_geometry url="#g"><bind_material><technique_common><instance_material symbol="paint" target="#m"/>
+      </technique_common></bind_material></instance_geometry></node></visual_scene></library_visual_scenes>
+    <scene><instance_visual_scene url="#all"/></scene></COLLADA>"""
+    with pytest.warns(UserWarning, match="center=True"):
+        body = load("a.dae", text)
+    assert (body.center_of_mass, body.volume) == (pytest.approx(center), pytest.approx(0.006))
+    assert (body.shape.colors == (0, 1, 0)).all()

@@ -61,6 +61,7 @@ def test_what_is_added_inherits_none_of_the_files_defaults(load, tmp_path):
         )
     scene = after_a_step(world, poses={"block": wm.pose.make((1, 0, 0.5))})
     np.testing.assert_allclose(scene.mass, [3, 8], rtol=1e-5)
+    np.testing.assert_allclose(world._linkage._file.model.body_mass, [0, 3, 8], rtol=1e-5)
     np.testing.assert_allclose(scene.position, [(0, 0, 0.1), (1, 0, 0.1)], atol=2e-3)
 
 
@@ -69,6 +70,13 @@ def test_a_model_with_ground_of_its_own_gets_no_floor(load):
     scene = after_a_step(world)
     assert (world.floor, scene.touched_floor[0]) == (False, True)
     assert scene.position[0, 2] == pytest.approx(-0.4, abs=1e-3)
+
+
+def test_a_cart_on_a_rail_through_the_added_floor_runs_free(load):
+    cart = '<body><joint type="slide" axis="1 0 0"/><geom size="0.1"/></body>'
+    with warnings.catch_warnings(action="error", category=UserWarning):
+        world = load(mjcf(cart), dt=1)
+    assert after_a_step(world, joint_velocity=1.0).position[0, 0] == pytest.approx(1)
 
 
 def test_friction_is_that_of_colliding_geoms_and_reaches_explicit_pairs(load):

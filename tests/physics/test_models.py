@@ -274,7 +274,7 @@ def test_the_exported_model_has_the_scenes_values_whatever_its_compiler_derives(
     scenes = run(world, start, STEPS, TARGET)
     assert scenes.touched[:, 2].any(axis=0).tolist() == [False, True, False, True]
     np.testing.assert_allclose(scenes.position[-1], data.xpos[1:], atol=1e-4)
-    with pytest.raises(ValueError, match="inertia of 'rod'.*sum of the other two"):
+    with pytest.raises(ValueError, match=r"inertia of 'rod'.*sum of the other two"):
         world.to_mjcf(world.scene(inertia={"rod": (1, 1, 3)}))
 
 

@@ -45,7 +45,8 @@ class FreeBodySystem:
         owners = _add_bodies(spec, bodies, floor)
         model = spec.compile()
 
-        self.system = brax_system(model)
+        # brax validates a model that it is shown, by a field that MuJoCo 4 no longer has. Ours is always valid.
+        self.system = brax_system(model).replace(mj_model=None)
         self.owner = np.array([owners[model.geom(index).name] for index in range(model.ngeom)])
         self.is_floor = model.geom_type == Geom.mjGEOM_PLANE
         self._model = model

@@ -27,6 +27,13 @@ COLLIDES_WITH_ALL = {"contype": ALL_BITS, "conaffinity": ALL_BITS}
 # The custom field in which brax's models give their start.
 START = "init_qpos"
 
+# By their sizes in mjModel. The last is new in MuJoCo 4.
+HIDDEN_STATES = {
+    "nhistory": "a delay or a history",
+    "npluginstate": "a plugin",
+    "nplastic": "a plastic spring",
+}
+
 # In metres: how far shapes may overlap at the start, and the gap between bodies that are lined up beside the model.
 OVERLAP = 1e-4
 GAP = 0.1
@@ -62,7 +69,7 @@ class ModelFile:
             raise ValueError(f"{path} cannot be loaded: {cause}") from None
         self.links |= dict(enumerate(bodies, self.own.nbody))
         if add_floor:
-            self._warn_of_links_in_the_floor()
+            self._clear_the_floor()
 
     def spec_for_physics(self) -> mujoco.MjSpec:
         """Shapes that are only drawn make up most of a robot's model, and slow it down. Only rays can hit them."""
@@ -92,26 +99,37 @@ class ModelFile:
         model = self.own
         below = _at_start(model).geom_xpos[:, 2] + model.geom_rbound < 0
         links = model.geom_bodyid[below & (model.geom_contype | model.geom_conaffinity != 0)]
-        if names := self._held(links.tolist()):
+        if names := [self.links[link].name for link in self._held(links.tolist())]:
             checks.warn(
                 f"{self.path}: no floor is added, since {names[0]!r} would be held below it. Give free_root=True for a "
                 "URDF robot that walks, or floor=False."
             )
         return bool(names)
 
-    def _warn_of_links_in_the_floor(self) -> None:
-        if names := self._held([max(pair) for pair in _overlaps(self.model, only_ground=True)]):
+    def _clear_the_floor(self) -> None:
+        """Links that are in the floor all the way from the base, like a cart on a rail at z = 0, pass through it."""
+        model, passing = self.own, {0}
+        inside = self._held(sorted({max(pair) for pair in _overlaps(self.model, only_ground=True)}))
+        for link in inside:
+            if model.body_weldid[model.body_parentid[link]] in passing:
+                passing.add(link)
+                body = self._spec.bodies[link]
+                body.name = self.links[link].name
+                self._spec.add_exclude(bodyname1="world", bodyname2=body.name)
+        if len(passing) > 1:
+            self.model = self.spec_for_physics().compile()
+        if names := [self.links[link].name for link in inside if link not in passing]:
             checks.warn(
                 f"{self.path}: at the file's start, {names[0]!r} is partly in the floor. Give a joint_position that is "
                 "clear of it, or floor=False."
             )
 
-    def _held(self, links: list[int]) -> list[str]:
-        """The names of those of the file's links that move, but that no free joint carries."""
+    def _held(self, links: list[int]) -> list[int]:
+        """Those of the file's links that move, but that no free joint carries."""
         model = self.own
         free = model.jnt_bodyid[model.jnt_type == mujoco.mjtJoint.mjJNT_FREE]
         held = [link for link in links if link < model.nbody and model.body_rootid[link] not in free]
-        return [self.links[link].name for link in held if not self.links[link].fixed]
+        return [link for link in held if not self.links[link].fixed]
 
 
 @cache
@@ -255,9 +273,9 @@ def _check_supported(model: mujoco.MjModel, links: dict[int, Body], bodies: Sequ
         raise ValueError(
             "it has no joint, so there is nothing to simulate. free_root=True frees a URDF's root."
         )
-    if model.nhistory or model.npluginstate:
-        kind = "a delay or a history" if model.nhistory else "a plugin with a state of its own"
-        raise ValueError(f"an actuator or sensor has {kind}, which a scene cannot hold")
+    for size, cause in HIDDEN_STATES.items():
+        if getattr(model, size, 0):
+            raise ValueError(f"it has {cause}, whose state a scene cannot hold")
     taken = {model.body(link).name for link in range(1, model.nbody)} | {body.name for body in links.values()}
     for body in bodies:
         if body.name in taken:
@@ -277,13 +295,20 @@ def _keep_compiled_values(spec: mujoco.MjSpec, model: mujoco.MjModel) -> None:
         body.compiler.inertiafromgeom = mujoco.mjtInertiaFromGeom.mjINERTIAFROMGEOM_AUTO
         if overridden and body.explicitinertial:
             body.explicitinertial, body.ipos[0], body.fullinertia[0] = False, np.nan, np.nan
-    for body in spec.bodies[1:]:
-        if spec.compiler.settotalmass > 0 or not body.explicitinertial:
+    is_scaled, spec.compiler.settotalmass, spec.compiler.fusestatic = (
+        spec.compiler.settotalmass > 0,
+        -1,
+        False,
+    )
+    for body, mass in zip(spec.bodies[1:], model.body_mass[1:], strict=True):
+        if not body.explicitinertial:
             spec.adopt_inertial(body)
+        if is_scaled and body.mass:
+            ratio = mass / body.mass
+            body.mass, body.inertia, body.fullinertia = mass, ratio * body.inertia, ratio * body.fullinertia
         body.simple = False  # a simple body's centre of mass cannot be moved
     for actuator, bias in zip(spec.actuators, model.actuator_biasprm, strict=True):
         actuator.biasprm = bias  # a damping ratio has become a damping
-    spec.compiler.settotalmass, spec.compiler.fusestatic = -1, False
     spec.option.enableflags &= ~int(
         mujoco.mjtEnableBit.mjENBL_SLEEP
     )  # it keeps a state that a scene does not
