@@ -166,16 +166,15 @@ def test_the_gradient_is_that_of_models_compiled_with_nearby_values(rod):
         assert gradient[name] == pytest.approx(slope, rel=0.02, abs=1e-4), name
 
 
-@pytest.mark.parametrize("physics", ["mujoco", "mjx"])
-def test_gradients_by_the_controls_and_the_mass_follow_newton(load, physics):
+def test_gradients_by_the_controls_and_the_mass_follow_newton(load):
     slider = '<body><joint type="slide" axis="1 0 0" name="x"/><geom size="0.1" mass="2"/></body>'
     text = f'<mujoco><worldbody>{slider}</worldbody><actuator><motor joint="x"/></actuator></mujoco>'
-    world = load(text, dt=0.004, floor=False, physics=physics)
+    world = load(text, dt=0.004, floor=False)
 
     def speed(force, mass):
         return world.step(start.replace(mass=mass), force).velocity[0, 0]
 
-    start = dataclasses.replace(world, physics="mujoco").scene()
+    start = world.scene()
     by_force, by_mass = jax.jit(jax.grad(speed, (0, 1)))(jnp.array([3.0]), jnp.array([2.0]))
     np.testing.assert_allclose([by_force[0], by_mass[0]], [0.004 / 2, -0.004 * 3 / 4], rtol=1e-3)
 

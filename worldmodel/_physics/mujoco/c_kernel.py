@@ -79,12 +79,14 @@ WARNINGS_AT, WARNINGS = _WHOLE_DATA.fields["warning"][1], int(mujoco.mjtWarning.
 BODY_FRAME = int(mujoco.mjtObj.mjOBJ_XBODY)
 
 
-@intrinsic
-def _pointer(_: Any, address: Any) -> Any:
+def _to_pointer(_: Any, address: Any) -> Any:
     def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         return builder.inttoptr(values[0], context.get_value_type(types.voidptr))
 
     return types.voidptr(_ADDRESS), lower
+
+
+_pointer: Any = intrinsic(_to_pointer)
 
 
 @numba.njit

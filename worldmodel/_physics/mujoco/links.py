@@ -50,7 +50,9 @@ def link_bodies(model: mujoco.MjModel, looks: Mapping[str, Sequence[Part]]) -> d
     shaped, shapeless, is_ground = {}, {}, ground_geoms(model)
     for link in range(model.nbody):
         geoms = np.flatnonzero((model.geom_bodyid == link) & ~is_ground)
-        shown = [geom for geom in geoms if model.geom_group[geom] < HIDDEN_GROUP and _rgba(model, geom)[3]]
+        shown = [
+            geom for geom in geoms.tolist() if model.geom_group[geom] < HIDDEN_GROUP and _rgba(model, geom)[3]
+        ]
         extra = looks.get(model.body(link).name, ())
         drawn = shown if shown or extra else geoms.tolist()
         parts = [*(_part(model, geom) for geom in drawn), *extra]

@@ -320,7 +320,7 @@ def _add_bodies(spec: mujoco.MjSpec, model: mujoco.MjModel, bodies: Sequence[Bod
         return
     # Explicit pairs give a body its own friction on the model's ground, and reach geoms that collide in no other way.
     paired = {name for pair in spec.pairs for name in (pair.geomname1, pair.geomname2)}
-    partners = []
+    partners: list[mujoco.MjsGeom] = []
     for geom in spec.geoms:
         has_bits = geom.contype or geom.conaffinity
         is_ground = geom.type in (Geom.mjGEOM_PLANE, Geom.mjGEOM_HFIELD)
