@@ -2,7 +2,7 @@
 PYTHON ?= python3
 UV := $(or $(shell command -v uv),.tools/bin/uv)
 RUN := $(UV) run --locked
-BENCHMARKS := episode unstack rendering physics invert tracking ragged scale slide sbibm leaks robots training perception
+BENCHMARKS := episode unstack rendering physics invert tracking ragged scale slide sbibm leaks robots robots training perception
 
 .PHONY: demo test test-jax lint benchmarks gpu
 
