@@ -7,7 +7,7 @@ BENCHMARKS := episode unstack rendering physics invert tracking ragged scale sli
 .PHONY: demo test test-jax lint benchmarks gpu
 
 demo: | $(UV)  ## Simulate a batch, and draw runs/demo/animation.gif and contact_sheet.png.
-	$(RUN) worldmodel simulate tabletop --episodes 256 --out runs/demo --overwrite
+	$(RUN) worldmodel simulate demo --episodes 256 --out runs/demo --overwrite
 	$(RUN) worldmodel show runs/demo
 
 test: | $(UV)

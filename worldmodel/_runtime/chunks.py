@@ -7,7 +7,7 @@ a thread, which runs whole chunks by itself. With several devices, each chunk is
 import functools
 import itertools
 import math
-from collections.abc import Callable, Generator, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from operator import itemgetter
 from typing import Any, NamedTuple
 
@@ -71,7 +71,7 @@ class ChunkedMap:
             chunk = self.fitted(samples, shared, self.chunk_size(samples, shared, total, per_core), memory)
         size = checks.count("chunk", chunk)
         starts, data = range(0, total, size), to_data(samples)
-        run, workers = self._runner(samples, shared, size)
+        run, workers = self.runner(samples, shared, size)
         results = jax.tree.map(
             lambda leaf: np.empty((total, *leaf.shape), leaf.dtype), self.result(samples, shared)
         )
@@ -84,16 +84,11 @@ class ChunkedMap:
         list(map(fill, starts) if len(starts) == 1 else map_in_order(fill, starts, workers))
         return results
 
-    def stream(self, like: Any, pieces: Iterable[Any], shared: Any, chunk: int) -> Generator[Any, None, None]:
-        """The results for each piece in turn, computed a little ahead.
+    def runner(self, like: Any, shared: Any, chunk: int) -> tuple[Callable[[Any], Any], int]:
+        """A function of one piece, and how many threads should call it.
 
         A piece holds at most `chunk` samples of the same kind as those in `like`, as `to_data` gives them.
         """
-        run, workers = self._runner(like, shared, chunk)
-        yield from map_in_order(run, pieces, workers)
-
-    def _runner(self, like: Any, shared: Any, chunk: int) -> tuple[Callable[[Any], Any], int]:
-        """A function of one piece, and how many threads should call it."""
         devices = default_devices()[:chunk]
         mesh, padded = spread(chunk, devices)
         program, tree = (

@@ -143,7 +143,7 @@ class Simulator:
 
     def _compressed(self, chunks: Iterable[np.ndarray], manifest: Manifest) -> Generator[Any, None, None]:
         """The records for each chunk of keys. Those that wait their turn are compressed already, to save memory."""
-        run, workers = self._run._runner(self._keys, self._shared, manifest.chunk_size)
+        run, workers = self._run.runner(self._keys, self._shared, manifest.chunk_size)
         yield from map_in_order(
             lambda keys: compress(by_body(run(keys)), manifest.format_version, _map_rows), chunks, workers
         )

@@ -12,7 +12,7 @@ import numpy as np
 from PIL import Image, ImageDraw
 
 from ..._geometry.camera import Camera
-from ..._render import renderer
+from ..._render import Backdrop, Light, renderer
 from ..._render.painting import depth_colors, label_colors
 from ..._viewing.video import max_fps, write_video
 from ..._world import World
@@ -48,24 +48,32 @@ def draw_pictures(episodes: Episodes, folder: Path, video: Path | None = None) -
 
         def view(episode: int, step: int) -> Image.Image:
             record = records[episode]
-            images = [] if redraw is None else [np.asarray(redraw(record["scene"], min(step, scenes - 1)))]
+            images = [] if redraw is None else [np.asarray(redraw(record, min(step, scenes - 1)))]
             images += [each[min(step, len(each) - 1)] for each in stored[episode]]
             flag = ", diverged" if record["diverged"] else ""
             return _view(images, f"episode {episode}, {step * dt:.2f} s{flag}")
 
-        def animate(path: Path, stride: int) -> Path:
+        def animate(path: Path, stride: int, palette: Image.Image | None = None) -> Path:
             stride = max(stride, math.ceil(1 / dt / max_fps(path)))
             grids = (
                 _grid([view(e, step) for e in range(len(records))], 3) for step in range(0, steps, stride)
             )
+            if palette is not None:
+                grids = (
+                    grid.quantize(palette=palette, dither=Image.Dither.NONE).convert("RGB") for grid in grids
+                )
             write_video(map(np.asarray, grids), path, 1 / (stride * dt))
             return path
 
         folder.mkdir(parents=True, exist_ok=True)
         moments = np.unique(np.linspace(0, steps - 1, SHEET_COLUMNS).round().astype(int)).tolist()
-        views = [view(episode, step) for episode in range(len(records)) for step in moments]
-        _grid(views, len(moments)).save(folder / SHEET)
-        written = [folder / SHEET, animate(folder / ANIMATION, math.ceil(steps / MAX_FRAMES))]
+        sheet = _grid([view(e, step) for e in range(len(records)) for step in moments], len(moments))
+        sheet.save(folder / SHEET)
+        # With one palette for all its frames, a GIF does not flicker, and stores only what moves.
+        palette = sheet.resize((600, 500), Image.Resampling.NEAREST).quantize(
+            method=Image.Quantize.MAXCOVERAGE, kmeans=2000
+        )
+        written = [folder / SHEET, animate(folder / ANIMATION, math.ceil(steps / MAX_FRAMES), palette)]
         return written if video is None else [*written, animate(video, 1)]
 
 
@@ -94,7 +102,20 @@ def _redrawing(record: dict[str, Any], config: Config, camera: Camera) -> Iterat
     large = camera.resized(max(1, round(camera.width * zoom)), max(1, round(camera.height * zoom)))
     shadows = config.renderer_options.get("shadows") is True
     with renderer(world, large, channels=("rgb",), shadows=shadows) as render:
-        yield jax.jit(lambda scenes, t: render(world.restore(scenes, t)).rgb)
+        draw = jax.jit(lambda scenes, t, appearance: render(world.restore(scenes, t), **appearance).rgb)
+        yield lambda record, t: draw(record["scene"], t, _appearance(record))
+
+
+def _appearance(record: dict[str, Any]) -> dict[str, Any]:
+    """The light and the backdrop, if the episode recorded all the fields of either as a site of that name."""
+    kinds = (("light", Light, "direction", 1), ("backdrop", Backdrop, "floor_angle", 0))
+    return {
+        name: kind(**site)
+        for name, kind, field, axes in kinds
+        if isinstance(site := record.get(name), dict)
+        and site.keys() == vars(kind()).keys()
+        and np.ndim(site[field]) == axes  # and not one for each step
+    }
 
 
 def _steps(record: dict[str, Any]) -> int:
