@@ -54,7 +54,7 @@ def run(
             return run(key, Data(Path(folder)), images=images)
 
     dataset = wm.recordings.read_bop(data.bop)
-    objects, found, figures, shown = Objects(dataset), [], {}, []
+    objects, found, figures, shown = Objects(dataset), [], dict[str, np.ndarray](), list[np.ndarray]()
     for image in dataset.images[:images]:
         start, camera, estimates = time.perf_counter(), reduced(image.camera), list[Estimate]()
         frame = read_frame(image, camera)

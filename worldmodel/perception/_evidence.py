@@ -286,7 +286,7 @@ def _contrast(colors: np.ndarray, samples: np.ndarray, inside: int, outside: int
             overlap = np.float32(0)
             for k in range(counts.shape[1]):
                 overlap += np.sqrt(counts[0, k] * counts[1, k])
-            best = max(best, 1 - overlap / total - 0.02 * (down**2 + right**2))
+            best = max(best, 1 - float(overlap) / total - 0.02 * (down**2 + right**2))
     return best
 
 

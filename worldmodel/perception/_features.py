@@ -148,7 +148,7 @@ def _planes(
             fit = np.linalg.solve(sums[:, :3] + 1e-9 * np.eye(3), sums[:, 3])
             on = free & (abs(rays @ fit - 1 / z) < slack * np.maximum(GRAZING * np.linalg.norm(fit) * z, 1))
         free &= ~on
-        distance = 1 / max(np.linalg.norm(fit), 1e-9)
+        distance = 1 / (np.linalg.norm(fit) + 1e-9)
         on &= normals[some] @ (-fit * distance) > 0.6
         if on.mean() >= PLANE_SHARE:
             area = (z[on] ** 3).sum() * step**2 / (fx * fy * distance)

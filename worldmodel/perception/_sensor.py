@@ -59,7 +59,7 @@ class SensorNoise(Distribution):
             if isinstance(value, int | float):
                 checks.positive(f"{name} of SensorNoise", value)
         frame, camera, bodies = render(scene, **view), render.camera, render.world.bodies
-        if jnp.shape(frame.depth) != (camera.height, camera.width):
+        if render._size != (camera.height, camera.width):
             raise ValueError("SensorNoise needs the camera's whole image, and this renderer draws a window")
         self.depth, self.labels, self.rgb = frame.depth, frame.segmentation, frame.rgb if color else None
         self.lens = np.array([camera.fx, camera.fy, camera.cx, camera.cy], np.float32)
@@ -123,7 +123,8 @@ def _likelihood(
     sums = [
         tally(
             features_of(rows(frames, run)[0], rows(lens, run)[0]),
-            *(rows(each, run) for each in (depth, labels)),
+            rows(depth, run),
+            rows(labels, run),
             NO_RGB if rgb is None else rows(rgb, run),
             rows(sizes, run),
             colored[0],

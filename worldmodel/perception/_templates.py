@@ -122,7 +122,7 @@ class Templates(NamedTuple):
             return np.zeros((0, 4, 4))
         frames, is_used = _facing(anchors), np.zeros(3 * SIDE * SIDE * DEEP, bool)
         is_used[self.entries] = True
-        used, rows = np.flatnonzero(is_used), (np.cumsum(is_used, dtype=np.int32) - 1)[self.entries]
+        used, rows = np.flatnonzero(is_used), (np.cumsum(is_used, dtype=np.uint32) - 1)[self.entries]
         scores, best = (
             np.zeros((len(anchors), GROUPS), np.float32),
             np.zeros((len(anchors), GROUPS), np.int32),
@@ -251,12 +251,7 @@ def _match(
         for t in range(len(rows)):
             total[:] = 0
             for e in range(0, rows.shape[1], 4):
-                p, q, r, s = (
-                    np.uint32(rows[t, e]),
-                    np.uint32(rows[t, e + 1]),
-                    np.uint32(rows[t, e + 2]),
-                    np.uint32(rows[t, e + 3]),
-                )
+                p, q, r, s = rows[t, e], rows[t, e + 1], rows[t, e + 2], rows[t, e + 3]
                 for a in range(BLOCK):
                     total[a] += table[p, a] + table[q, a] + table[r, a] + table[s, a]
             group = t * GROUPS // len(rows)

@@ -82,9 +82,8 @@ class Objects:
                     f"{image.scene_id},{image.image_id},{number},{score:.4f},{','.join(numbers)},{seconds:.4f}"
                 )
             for number, truths in (image.annotations() or {}).items():
-                outcomes += (
-                    self._outcomes(image, number, truths, estimates) if number in image.targets else []
-                )
+                if number in image.targets:
+                    outcomes += self._outcomes(image, number, truths, estimates)
         scores = np.array([each.score for _, estimates, _ in found for each in estimates])
         metrics = {"images": len(found), "targets": len(scores), "confident": int((scores > 0.5).sum())}
         files = {"results.csv": "\n".join([*results, ""])}
@@ -92,14 +91,14 @@ class Objects:
             return {**metrics}, files
         rows = ("{},{},{},{:.2f},{:.3f},{:.1f},{:d}".format(*row) for row in outcomes)
         files["errors.csv"] = "\n".join(["scene_id,im_id,obj_id,visible,score,error_mm,correct", *rows, ""])
-        visible, score, error, correct = map(np.array, list(zip(*outcomes, strict=True))[3:])
+        visible, scores, error, correct = map(np.array, list(zip(*outcomes, strict=True))[3:])
         means = {
             "recall_half_visible": correct[visible >= 0.5],
             "recall": correct,
             "mean_error_of_correct_mm": error[correct],
-            "mean_confidence_of_correct": score[correct],
-            "mean_confidence_of_wrong": score[~correct],
-            "brier_score": (score - correct) ** 2,
+            "mean_confidence_of_correct": scores[correct],
+            "mean_confidence_of_wrong": scores[~correct],
+            "brier_score": (scores - correct) ** 2,
         }
         metrics |= {"annotated": len(outcomes), "half_visible": int((visible >= 0.5).sum())}
         return metrics | {name: values.mean() for name, values in means.items() if len(values)}, files

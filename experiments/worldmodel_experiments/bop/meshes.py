@@ -16,7 +16,8 @@ def random_mesh(rng: np.random.Generator) -> tuple[trimesh.Trimesh, dict[str, li
     # Many things are greyish and some are patterned, so that colour alone does not tell them apart.
     paints = rng.uniform(0.3, 0.9, (2, 1)) * (1 - rng.uniform(0, 1, (2, 1)) * rng.uniform(0, 1, (2, 3)))
     waves = np.sin(mesh.vertices @ rng.normal(0, rng.choice([10, 100]), (3, 2))).sum(axis=1)
-    mesh.visual.vertex_colors = np.uint8(255 * paints[(waves > rng.uniform(0, 1.5)).astype(int)])
+    colors = np.uint8(255 * paints[(waves > rng.uniform(0, 1.5)).astype(int)])
+    mesh.visual = trimesh.visual.ColorVisuals(mesh, vertex_colors=colors)
     if make is _bottle:
         return mesh, {"symmetries_continuous": [{"axis": [0, 0, 1], "offset": [0, 0, 0]}]}
     return mesh, {"symmetries_discrete": HALF_TURNS} if make is _carton else {}

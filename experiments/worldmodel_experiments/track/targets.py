@@ -63,7 +63,7 @@ def follow(
 
 def run(key: jax.Array, folder: Path) -> wm.Result:
     dataset = wm.recordings.read_bop(folder)
-    objects, found = Objects(dataset), []
+    objects, found = Objects(dataset), list[tuple[BopImage, list[Estimate], float]]()
     for images in (list(video) for _, video in groupby(dataset.images, lambda image: image.scene_id)):
         estimates, seconds = [list[Estimate]() for _ in images], np.zeros(len(images))
         for number in sorted({number for image in images for number in image.targets}):

@@ -287,12 +287,12 @@ class Filter:
             problem, run = self._running
         if problem.steps == length:
             raise ValueError(f"the rollout has only {length} steps, and all have been observed")
-        before = jax.tree.structure(problem._data.series)
+        arrays = len(jax.tree.leaves(problem._data.series))
         series = {
             name: _stored(old, row.get(name), problem.steps) for name, old in problem._data.series.items()
         }
         problem = replace(problem, _data=problem._data._replace(series=series), steps=problem.steps + 1)
-        if self._retrace or jax.tree.structure(series) != before:  # a first gap calls for other moves
+        if self._retrace or len(jax.tree.leaves(series)) > arrays:  # a first gap calls for other moves
             run.update_runner(method, problem)
         run.advance(jax.device_put(problem._data), problem.steps, final=False)
         self._running = problem, run
