@@ -197,15 +197,17 @@ def _body(
             spread = NORMAL_ERROR**2 * (1 + at_edge) + (noise[row, column] / (lag * pixel)) ** 2
             match = min(max(PATCH * size / error, 1.0), MATCH)
             match *= 0.15 + 0.85 * math.exp((cosine - 1) / spread)
+            likeness = 1.0
             if n >= 0:
                 red, blue = hue(rgb[n, i, j, 0] / 255, rgb[n, i, j, 1] / 255, rgb[n, i, j, 2] / 255)
                 miss = ((red - hues[row, column, 0]) ** 2 + (blue - hues[row, column, 1]) ** 2) / HUE_ERROR**2
                 alike = math.exp(-0.5 * min(miss, 50.0)) / (2 * math.pi * HUE_ERROR**2 * hues[row, column, 2])
-                match *= min(0.3 + 0.7 * alike, 2.0)
-            surface += math.log(ratio + near * match)
+                likeness = min(0.3 + 0.7 * alike, 2.0)
+            surface += math.log(ratio + near * match * likeness)
             if abs(gap) > 2.5:
                 continue
             matched += 1
+            own_outline = math.sqrt(min(likeness, 1.0))  # in the wrong hue, it may be another thing's
             samples[0, inside, 0], samples[0, inside, 1] = row, column
             inside = min(inside + 1, MOST_SAMPLES - 1)
 
@@ -239,7 +241,7 @@ def _body(
                 if is_covered and (there - depth[y, x]) * slant > -2.5 * error:
                     continue
                 if there == 0 or planes[far_row, far_column] > PLANE_SIZE * size:
-                    ends += not is_covered
+                    ends += 0 if is_covered else own_outline
                     continue
                 # It carries on if the chord to there is short, and lies in a surface that is level or convex.
                 chord = (
@@ -256,7 +258,7 @@ def _body(
                 if length < 2.5 * (reach + step) * pixel and abs(rise) < 1.5 * error and turn > -0.3 * length:
                     carries_on += 1
                 elif there > z - 3 * error:
-                    ends += not is_covered
+                    ends += 0 if is_covered else own_outline
 
     side = step / patch
     sums[SURFACE], sums[ENDS], sums[CARRIES_ON] = surface * side**2, ends * side, carries_on * side

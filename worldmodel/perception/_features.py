@@ -207,7 +207,7 @@ def _second_differences(
 def _noise_and_normals(
     depth: np.ndarray, lens: Lens, lag: int, ranges: np.ndarray, noises: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-    height, width = depth.shape
+    (height, width), at_one_metre = depth.shape, noises / ranges**2  # as triangulation's error grows
     noise, normals = np.zeros((height, width), np.float32), np.zeros((height, width, 3), np.float32)
     for row in range(height):
         for column in range(width):
@@ -217,13 +217,9 @@ def _noise_and_normals(
             k = 0
             while k < len(ranges) and ranges[k] < z:
                 k += 1
-            if k == len(ranges):  # triangulation's error grows as the square of range
-                noise[row, column] = noises[-1] * (z / ranges[-1]) ** 2
-            elif k == 0:
-                noise[row, column] = noises[0]
-            else:
-                share = (z - ranges[k - 1]) / (ranges[k] - ranges[k - 1])
-                noise[row, column] = noises[k - 1] + share * (noises[k] - noises[k - 1])
+            low, high = max(k - 1, 0), min(k, len(ranges) - 1)
+            share = (z - ranges[low]) / (ranges[high] - ranges[low] + 1e-9) if low < high else 0.0
+            noise[row, column] = z * z * (at_one_metre[low] + share * (at_one_metre[high] - at_one_metre[low]))
             x, y, w, _ = normal_at(depth, row, column, lag, lens)
             normals[row, column, 0], normals[row, column, 1], normals[row, column, 2] = x, y, w
     return noise, normals
