@@ -6,6 +6,7 @@ from ._calibration import Calibration, calibrate
 from ._entry import Method, infer
 from ._forecasts import Futures, forecast
 from ._gradients import NUTS, SVI
+from ._grid import Grid
 from ._posterior import InferenceError, Posterior
 from ._problem import Problem
 from .smc._method import SMC, Filter
@@ -18,6 +19,7 @@ __all__ = [
     "Calibration",
     "Filter",
     "Futures",
+    "Grid",
     "InferenceError",
     "Method",
     "Posterior",
