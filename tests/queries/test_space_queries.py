@@ -175,3 +175,13 @@ def test_mistakes_are_named(worlds):
         pytest.raises(ValueError, match="'segmentation'"),
     ):
         queries.visibility(render, "body")
+
+
+def test_a_scene_is_a_record_with_no_time_axis():
+    world = wm.World([wm.Body.sphere("ball", 0.1)])
+
+    @jax.jit
+    def gap(x):
+        return queries.clearance(world, [(0, 0, 0)], 0.05)(world.scene(wm.pose.make(x * jnp.eye(3)[:1])))
+
+    assert gap(0.5) == pytest.approx(0.35)

@@ -1,9 +1,10 @@
 """Questions about sampled scenes and futures.
 
 Each query checks its arguments and gives a plain function of one record, which is what `Futures.probability` takes.
-`mean_pose` and `rotation_error` summarise poses.
+`mean_pose` and `rotation_error` summarise poses, and `expected_information` compares measurements not yet made.
 """
 
+from ._information import expected_information
 from ._motion import collides, collision_time, mean_pose, pose_at, resting_pose, resting_time, rotation_error
 from ._space import clearance, obstructed, occupancy, visibility
 
@@ -11,6 +12,7 @@ __all__ = [
     "clearance",
     "collides",
     "collision_time",
+    "expected_information",
     "mean_pose",
     "obstructed",
     "occupancy",

@@ -4,7 +4,7 @@ These are written in JAX, so that a planner can call them under `jit` and `vmap`
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial, reduce
 from typing import Any, NamedTuple
 
@@ -23,7 +23,7 @@ from .._geometry.scene import Scene
 from .._render import Renderer
 from .._runtime import checks
 from .._world import World
-from ._records import Record, body_in, index_of
+from ._records import Record, bodies_in, body_in, index_of
 
 GOLDEN = (math.sqrt(5) - 1) / 2
 SEARCH_STEPS = 24  # they narrow a golden-section search to 1e-5 of its interval
@@ -106,7 +106,7 @@ def visibility(
         return seen / jnp.maximum(whole, 1)
 
     @jax.jit
-    def shares(scenes: Record) -> Array:
+    def shares(scenes: Mapping[str, Any]) -> Array:
         position = scenes[body]["position"]
         if position.ndim == 1:
             return share(world.restore(scenes))
@@ -116,7 +116,7 @@ def visibility(
 
     def query(record: Record) -> Array:
         body_in(record, body)
-        return shares(record["scene"])
+        return shares(bodies_in(record))
 
     return query
 
@@ -224,7 +224,8 @@ def _rows(placement: Placement, count: int) -> Placement:
 
 
 def _values(record: Record, bodies: tuple[Body, ...]) -> list[Placement]:
-    return [Placement(*(body_in(record, body.name)[field] for field in Placement._fields)) for body in bodies]
+    entries = (body_in(record, body.name) for body in bodies)
+    return [Placement(*(entry[field] for field in Placement._fields)) for entry in entries]
 
 
 def _bodies(world: World, ignore: str | Sequence[str]) -> tuple[Body, ...]:
