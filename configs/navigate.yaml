@@ -19,7 +19,7 @@ parameters:
   episodes: 16               # on which each driver is scored
   demonstrations: 16         # other episodes of the planner, from which the policy learns
   steps: 70                  # the time limit
-  particles: 128
+  particles: 64
   futures: 16
   epochs: 10
   depth_noise: 0.01          # metres

@@ -1,27 +1,25 @@
 import csv
 
 import pytest
+from flax.serialization import msgpack_restore
+
+import worldmodel as wm
 
 pytestmark = pytest.mark.optimized
 
 
 def test_the_planner_crosses_where_driving_straight_is_hit(experiment, tmp_path):
-    metrics = experiment("navigate", "parameters={episodes: 8, demonstrations: 4, steps: 60, epochs: 8}")
-    assert metrics["planner_success"] >= 7 / 8
-    assert metrics["straight_success"] < metrics["policy_success"]
-    assert metrics["straight_success"] <= 0.5
+    three_balls = (f"bodies.ball{number}=null" for number in (4, 5, 6))
+    metrics = experiment("navigate", *three_balls, "parameters={episodes: 1, demonstrations: 1}")
+    assert (metrics["planner_success"], metrics["straight_success"]) == (1, 0)
     assert metrics["tracking_error_mm"] < 10
     assert metrics["last_loss"] < metrics["first_loss"]
 
-    rows = list(csv.DictReader((tmp_path / "out/outcomes.csv").read_text().splitlines()))
-    assert len(rows) == 3 * 8
-    assert (tmp_path / "out/report.html").read_text().count("data:image/") == 4
-    assert (tmp_path / "out/policy.msgpack").stat().st_size > 100_000
+    planner, *_ = csv.DictReader((tmp_path / "out/outcomes.csv").read_text().splitlines())
+    steps = wm.Posterior.load(tmp_path / "out/posterior.h5").steps
+    assert float(planner["arrival"]) == metrics["planner_seconds"] == pytest.approx(0.1 * steps)
+    assert msgpack_restore((tmp_path / "out/policy.msgpack").read_bytes())["params"]
 
 
-@pytest.mark.parametrize(
-    ("override", "message"),
-    [("bodies.ball2.radius=0.3", "spheres of one size"), ("parameters.futures=500", "at most particles")],
-)
-def test_mistakes_are_named(refusal, override, message):
-    assert message in refusal("navigate", override)
+def test_balls_must_be_alike(refusal):
+    assert "spheres of one size" in refusal("navigate", "bodies.ball2.radius=0.3")

@@ -53,7 +53,7 @@ def expected_information(
 
 
 def _count(draws: Any) -> int:
-    shapes = [getattr(leaf, "shape", ()) for leaf in jax.tree.leaves(draws)]
+    shapes: list[tuple[int, ...]] = [getattr(leaf, "shape", ()) for leaf in jax.tree.leaves(draws)]
     if not shapes or not all(shapes) or len({shape[0] for shape in shapes}) > 1:
         raise ValueError(
             "draws must be arrays that share their first axis, such as posterior.sample(key, 64) or "

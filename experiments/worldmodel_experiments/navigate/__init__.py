@@ -5,80 +5,89 @@ from typing import Annotated, Any
 import jax
 import numpy as np
 from flax.serialization import to_bytes
-from jax import Array
+from matplotlib.figure import Figure
+from matplotlib.patches import Circle
 from pydantic import Field, PositiveFloat, PositiveInt
 
 import worldmodel as wm
 
-from .arena import Arena
-from .pictures import evidence
-from .planner import planner
-from .policy import lessons, policy, train
-from .tracker import Tracker
-
-CHUNK = 8  # episodes at a time, so that their particles' images stay in the processor's cache
+from .drivers import Planner, Policy, lessons, train
+from .rink import ARRIVED, END, RINK, Rink
 
 
 def run(
-    key: Array,
+    key: jax.Array,
     render: wm.Renderer,
     episodes: PositiveInt = 16,
     demonstrations: PositiveInt = 16,
     steps: PositiveInt = 70,
-    particles: Annotated[int, Field(ge=4)] = 128,
+    particles: Annotated[int, Field(ge=8)] = 64,
     futures: PositiveInt = 16,
     epochs: PositiveInt = 10,
     depth_noise: PositiveFloat = 0.01,
     outliers: Annotated[float, Field(gt=0, lt=1)] = 0.01,
 ) -> wm.Result:
     """Score three drivers on the same episodes, none of which the policy has learnt from."""
-    if futures > particles:
-        raise ValueError(
-            f"futures ({futures}) can be at most particles ({particles}), since each starts from one"
-        )
-    arena = Arena(render, steps, depth_noise, outliers)
-    tracker = Tracker(arena)
-    test_key, demonstration_key, lesson_key, train_key = jax.random.split(key, 4)
-    keys, teacher = jax.random.split(test_key, episodes), planner(tracker, particles, futures)
+    rink = Rink(render, steps, depth_noise, outliers)
+    test_key, demonstration_key, train_key = jax.random.split(key, 3)
 
-    def planned() -> Any:
-        return arena.episode(teacher)
+    def planned(key: jax.Array) -> tuple[dict[str, Any], Planner]:
+        planner = Planner(rink, particles, futures, jax.random.fold_in(key, steps))
+        return rink.drive(planner, key), planner
 
-    def learned(weights: Any) -> Any:
-        return arena.episode(policy(arena, weights))
+    examples: list[Any] = []
+    rng = np.random.default_rng(np.array(jax.random.key_data(demonstration_key)))
+    for record, planner in map(planned, jax.random.split(demonstration_key, demonstrations)):
+        examples += lessons(rink, record, planner.futures, rng)
+    inputs, answers = map(np.vstack, zip(*examples, strict=True))
+    weights, losses = train(inputs, answers, epochs, train_key)
 
-    shown = wm.simulate(planned, jax.random.split(demonstration_key, demonstrations), chunk=CHUNK)
-    weights, losses = train(*lessons(tracker, shown, lesson_key), epochs, train_key)
-    runs = {
-        "planner": wm.simulate(planned, keys, chunk=CHUNK),
-        "policy": wm.simulate(learned, keys, args=(weights,), chunk=CHUNK),
-        # With zero weights all choices tie, and the first is straight at the goal. This saves compiling a driver.
-        "straight": wm.simulate(learned, keys, args=(jax.tree.map(np.zeros_like, weights),), chunk=CHUNK),
-    }
+    outcomes: dict[str, list[tuple[float, float]]] = {"planner": [], "policy": [], "straight": []}
+    errors = []
+    for episode_key in jax.random.split(test_key, episodes):
+        record, planner = planned(episode_key)
+        others = (rink.drive(driver, episode_key) for driver in (Policy(rink, weights), lambda *_: 0))
+        for done, each in zip(outcomes.values(), (record, *others), strict=True):
+            done.append((each["arrival"], each["first_touch"]))
+        # The balls look alike, so each true one is matched with the nearest in each draw.
+        draws, truth = planner.posterior.draws["position"], record["balls"]
+        nearest = np.linalg.norm(draws[:, :, None] - truth[None, :, :, None], axis=-1).argmin(axis=-1)
+        places = np.take_along_axis(draws, nearest[..., None], axis=2).mean(axis=0)
+        errors.append(np.linalg.norm(places - truth, axis=-1))
 
     metrics: dict[str, Any] = {"episodes": episodes}
     table = ["driver,episode,arrival,first_touch\n"]
-    for driver, records in runs.items():
-        outcomes = [arena.outcome(record) for record in wm.unstack(records)]
-        arrivals, touches = np.transpose(outcomes)
-        untouched = arrivals < touches
-        metrics[f"{driver}_success"] = untouched.mean()
-        metrics[f"{driver}_seconds"] = round(arrivals[untouched].mean(), 3) if untouched.any() else None
-        table += [
-            f"{driver},{number},{arrival:g},{touch:g}\n" for number, (arrival, touch) in enumerate(outcomes)
-        ]
-    errors = [
-        draws.mean(axis=1) - truth for truth, draws in map(tracker.matched, wm.unstack(runs["planner"]))
-    ]
-    metrics["tracking_error_mm"] = 1000 * np.median(np.linalg.norm(np.array(errors)[..., :2], axis=-1))
-    metrics["first_loss"], metrics["last_loss"] = losses[0], losses[-1]
-
+    for driver, done in outcomes.items():
+        times = [arrival for arrival, touch in done if arrival < touch]
+        metrics[f"{driver}_success"] = len(times) / episodes
+        metrics[f"{driver}_seconds"] = round(np.mean(times), 3) if times else None
+        table += [f"{driver},{i},{arrival:g},{touch:g}\n" for i, (arrival, touch) in enumerate(done)]
+    metrics["tracking_error_mm"] = 1000 * np.median(np.vstack(errors))
+    rows = np.linspace(0, len(places) - 1, 6).round().astype(int)[1:]
+    inferred = [render(rink.scene(record["robot"].position[row], places[row])).depth for row in rows]
     return wm.Result(
-        metrics,
-        **evidence(tracker, wm.unstack(runs["planner"])[0]),
+        metrics | {"first_loss": losses[0], "last_loss": losses[-1]},
+        posterior=planner.posterior,
+        frames=(record["depth"][rows], np.array(inferred)),
+        animation=record["depth"],
+        figures={"The robot's path, the true balls, and their forecasts": plot(rink, record, planner, rows)},
         files={"outcomes.csv": "".join(table), "policy.msgpack": to_bytes(weights)},
         notes=[
             "A success is to reach the goal in time without being touched. Seconds are the mean over successes.",
-            "The pictures show the planner's first episode.",
+            "The pictures and the posterior are of the planner's last episode.",
         ],
     )
+
+
+def plot(rink: Rink, record: dict[str, Any], planner: Planner, rows: np.ndarray) -> Figure:
+    figure, (path, _, goal) = Figure((2.4 * len(rows), 2.8), layout="constrained"), record["robot"]
+    for axes, row in zip(figure.subplots(1, len(rows)), rows, strict=True):
+        for place, ball in zip(record["balls"][row], planner.futures[row]["scene"].values(), strict=True):
+            axes.add_patch(Circle(place, rink.radii[1], color="#f4c9a3"))
+            axes.plot(*ball["position"].T[:2], color="#b35806", lw=0.6, alpha=0.4)
+        axes.plot(*path[: row + 1].T, color="#2166ac")
+        axes.add_patch(Circle(path[row], rink.radii[0], color="#2166ac", zorder=3))
+        axes.add_patch(Circle(goal[row], ARRIVED, fill=False, color="green"))
+        axes.set(xlim=1.2 * RINK[0] * np.array([-1, 1]), ylim=(-1.2 * END, 1.2 * END), xticks=[], yticks=[])
+        axes.set(aspect="equal", title=f"{row * rink.world.dt:.1f} s")
+    return figure
