@@ -1,11 +1,16 @@
 """Reads COLLADA, the format of most visual meshes in URDF models."""
 
 import io
+import re
 from typing import Any
 
 import numpy as np
 
 from .parts import Part, SideFiles
+
+MATERIAL_BINDING = re.compile(
+    rb'(?s)<instance_material\b[^>]*target="#([^"]*)"[^>]*?(?:/>|>.*?</instance_material>)'
+)
 
 
 def read_dae(content: bytes, side_files: SideFiles) -> list[Part]:
@@ -14,6 +19,12 @@ def read_dae(content: bytes, side_files: SideFiles) -> list[Part]:
 
     minor = [collada.common.DaeUnsupportedError, collada.common.DaeBrokenRefError]
     document = collada.Collada(io.BytesIO(content), ignore=minor)
+    if document.errors:  # pycollada drops a whole node if one of its materials is broken
+
+        def if_sound(binding: re.Match[bytes]) -> bytes:
+            return binding[0] if binding[1].decode() in document.materials else b""
+
+        document = collada.Collada(io.BytesIO(MATERIAL_BINDING.sub(if_sound, content)), ignore=minor)
     if document.scene is None:
         raise ValueError("it has no scene")
     parts, unit = [], document.assetInfo.unitmeter or 1.0
