@@ -160,9 +160,9 @@ def test_a_scenes_centre_of_mass_is_what_a_body_spins_about_and_tips_over_by():
 
 def test_a_moving_fixed_body_is_never_silently_taken_to_be_still():
     world, run = stage("mjx")
-    with pytest.raises(ValueError, match="fixed body 'ledge' is given a velocity"):
-        world.scene(velocity={"ledge": (1, 0, 0)})
     poses = wm.pose.make(np.array(list(AWAY.values())))
+    with pytest.raises(ValueError, match="fixed body 'ledge' is given a velocity"):
+        world.scene(poses, velocity={"ledge": (1, 0, 0)})
     assert np.isnan(run(world.scene(poses).replace(angular_velocity=1.0), jnp.zeros(3)).pose[-1, 0]).any()
 
 

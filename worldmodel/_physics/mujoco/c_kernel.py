@@ -60,7 +60,8 @@ def _function(name: str, *arguments: types.Type) -> types.ExternalFunction:
     return types.ExternalFunction(name, types.void(*arguments))
 
 
-_ADDRESS, _INT = types.intp, types.intc
+_ADDRESS: Any = types.intp
+_INT: Any = types.intc
 mj_setState = _function("mj_setState", _ADDRESS, _ADDRESS, _ADDRESS, _INT)
 mj_getState = _function("mj_getState", _ADDRESS, _ADDRESS, _ADDRESS, _INT)
 mj_setConst = _function("mj_setConst", _ADDRESS, _ADDRESS)
