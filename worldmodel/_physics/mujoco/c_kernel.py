@@ -55,13 +55,12 @@ def _dtype(kind: Any) -> np.dtype:
     return np.dtype([(field.name, _dtype(field.type)) for field in STRUCTS[kind.name].fields], align=True)
 
 
-def _function(name: str, *arguments: types.Type) -> types.ExternalFunction:
+def _function(name: str, *arguments: types.Type) -> Any:
     llvmlite.binding.add_symbol(name, ctypes.cast(LIBRARY[name], ctypes.c_void_p).value)
     return types.ExternalFunction(name, types.void(*arguments))
 
 
-_ADDRESS: Any = types.intp
-_INT: Any = types.intc
+_ADDRESS, _INT = types.intp, types.intc
 mj_setState = _function("mj_setState", _ADDRESS, _ADDRESS, _ADDRESS, _INT)
 mj_getState = _function("mj_getState", _ADDRESS, _ADDRESS, _ADDRESS, _INT)
 mj_setConst = _function("mj_setConst", _ADDRESS, _ADDRESS)
