@@ -2,7 +2,7 @@
 PYTHON ?= python3
 UV := $(or $(shell command -v uv),.tools/bin/uv)
 RUN := $(UV) run --locked
-BENCHMARKS := episode unstack rendering physics invert tracking ragged scale slide sbibm leaks robots robots training perception
+BENCHMARKS := episode unstack rendering physics invert tracking ragged scale slide sbibm leaks robots training perception
 
 .PHONY: demo test test-jax lint benchmarks gpu
 
@@ -23,11 +23,14 @@ lint: | $(UV)
 	$(RUN) mypy
 	$(RUN) lint-imports
 
-benchmarks:  ## About two hours. One that fails does not stop the rest.
+benchmarks:  ## About three hours. One that fails does not stop the rest.
 	$(MAKE) --keep-going --jobs=1 $(BENCHMARKS:%=benchmark-%)
 
 benchmark-sbibm: | $(UV)
 	$(if $(WORLDMODEL_DATA),$(RUN) --with scikit-learn python benchmarks/sbibm.py,@echo "sbibm.py needs WORLDMODEL_DATA")
+
+benchmark-robots: | $(UV)
+	$(RUN) --with example-robot-data python benchmarks/robots.py
 
 benchmark-physics: | $(UV)  # on one core, which is all that its peers use
 	$(if $(shell command -v taskset),taskset -c 0) $(RUN) python benchmarks/physics.py

@@ -24,7 +24,17 @@ MODULES = [
     "worldmodel",
     *(
         f"worldmodel.{name}"
-        for name in ("batching", "impulse", "perception", "pose", "queries", "recordings", "store")
+        for name in (
+            "batching",
+            "envs",
+            "impulse",
+            "mechanisms",
+            "perception",
+            "pose",
+            "queries",
+            "recordings",
+            "store",
+        )
     ),
     "worldmodel.inference",
     "worldmodel.inference.smc",
@@ -36,6 +46,7 @@ MADE_BY_US = {
     "BopDataset",
     "BopImage",
     "Calibration",
+    "Clips",
     "Filter",
     "Futures",
     "PosteriorNetwork",

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from .._runtime import checks
+from .._runtime.extras import require
 from .user_code import is_users
 
 TaskRunner = Callable[[Callable[[Any], Any], Iterable[Any]], Iterator[tuple[Any, Any]]]
@@ -41,12 +42,7 @@ def task_runner(scheduler: str | None, workers: int | None) -> Iterator[TaskRunn
         return
     if workers is not None:
         checks.count("--workers", workers, MAX_WORKERS)
-    try:
-        import distributed
-    except ImportError:
-        raise ImportError(
-            "--scheduler and --workers need Dask: pip install 'worldmodel[dask]', or uv sync --extra dask"
-        ) from None
+    distributed = require("distributed", "dask", "--scheduler or --workers")
     with ExitStack() as stack:
         cluster = scheduler if workers is None else stack.enter_context(_local_cluster(workers))
         try:

@@ -219,7 +219,9 @@ def _noise_and_normals(
                 k += 1
             low, high = max(k - 1, 0), min(k, len(ranges) - 1)
             share = (z - ranges[low]) / (ranges[high] - ranges[low] + 1e-9) if low < high else 0.0
-            noise[row, column] = z * z * (at_one_metre[low] + share * (at_one_metre[high] - at_one_metre[low]))
+            noise[row, column] = (
+                z * z * (at_one_metre[low] + share * (at_one_metre[high] - at_one_metre[low]))
+            )
             x, y, w, _ = normal_at(depth, row, column, lag, lens)
             normals[row, column, 0], normals[row, column, 1], normals[row, column, 2] = x, y, w
     return noise, normals
