@@ -1,6 +1,7 @@
 import jax
 import numpy as np
 import pytest
+import trimesh
 from scipy.spatial.transform import Rotation
 
 import worldmodel as wm
@@ -58,3 +59,12 @@ def test_the_table_is_found_in_a_frame():
     np.testing.assert_allclose(corners[:, 2], (0, 0, 0, 1), atol=0.003)
     with pytest.raises(ValueError, match=r"shape \(60, 160\), but the camera is 160 × 120"):
         RestingPose.seen_in(BRICK, depth[:60], camera)
+
+
+def test_the_bounds_are_of_its_middle_wherever_a_mesh_has_its_origin(tmp_path):
+    trimesh.creation.box((0.2, 0.1, 0.05)).apply_translation((3, 0, 0)).export(tmp_path / "far.stl")
+    with pytest.warns(UserWarning, match="center=True"):
+        prior = RestingPose(wm.Body.mesh("far", tmp_path / "far.stl"), LOW, HIGH)
+    draws = jax.jit(lambda key: prior.sample(key, (200,)))(jax.random.key(0))
+    assert abs(np.asarray(wm.pose.apply(draws, np.array([3.0, 0, 0])))).max() < 0.501
+    assert np.isfinite(jax.jit(prior.log_prob)(draws)).all()

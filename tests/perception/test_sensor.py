@@ -43,6 +43,7 @@ def test_no_patch_of_a_far_noisy_wall_rivals_the_body():
     score = jax.jit(jax.vmap(lambda pose: SensorNoise(render, WORLD.scene(pose[None])).log_prob(frame)))
     at_truth, beside, *others = score(np.vstack([truth, truth + 0.01 * np.eye(7)[2], on_wall]))
     assert max(others) < 2
+    assert SensorNoise(render, WORLD.scene(truth[None])).log_prob(0 * frame) == 0
     assert at_truth > max(30, beside + 10)
 
 

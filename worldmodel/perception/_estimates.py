@@ -37,7 +37,7 @@ def best_pose(body: Body, draws: ArrayLike, *, symmetric: bool = False) -> tuple
 
     A pose is correct if its `pose_error` is under a tenth of the body's `diameter`.
     """
-    draws, extent = _checked_poses(draws), extent_of(body.shape)
+    symmetry, draws, extent = _symmetry(body), _checked_poses(draws), extent_of(body.shape)
     if draws.ndim != 2:
         raise ValueError(
             f"draws has shape {draws.shape}, but best_pose takes draws of one body's pose, (n, 7)"
@@ -55,7 +55,7 @@ def best_pose(body: Body, draws: ArrayLike, *, symmetric: bool = False) -> tuple
     center = max(centers, key=lambda index: len(near(draws[index], middles[index], symmetric)))
     # Of a mesh's symmetric copies, only those that are turned alike can be averaged.
     same = near(draws[center], middles[center], False)
-    quaternion = _symmetry(body).mean(draws[same, 3:])
+    quaternion = symmetry.mean(draws[same, 3:])
     offset = Rotation.from_quat(quaternion, scalar_first=True).apply(extent.center)
     pose = np.append(extent.diameter * middles[same].mean(axis=0) - offset, quaternion)
     return pose, len(near(pose, middles[center], symmetric)) / len(draws)

@@ -177,7 +177,7 @@ def _body(
                 continue
             z = measured[row, column]
             if z == 0:
-                surface += math.log(0.9 * seen.hole_ratio)
+                surface += math.log(seen.hole_ratio)
                 continue
             a, b, c, at_edge = normal_at(depth, i, j, lag, lens)
             u, v = (column - cx) / fx, (row - cy) / fy

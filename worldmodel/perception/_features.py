@@ -90,8 +90,9 @@ def _features(content: bytes, shape: tuple[int, ...], lens: Lens) -> Features:
 
     # Holes beside measured pixels are the sensor's failures. The others are empty space.
     near = ndimage.maximum_filter(measured, 5)
-    holes = 1 - measured[near].mean() if near.any() else 1.0
-    hole_ratio = float(np.clip((holes + 0.01) / (1.01 - measured.mean()), 0.3, 1))
+    hole_ratio = 1.0  # a blank frame says nothing
+    if near.any():
+        hole_ratio = 0.9 * float(np.clip((1.01 - measured[near].mean()) / (1.01 - measured.mean()), 0.3, 1))
 
     colors, hues = np.zeros((0, 0), np.uint8), np.zeros((0, 0, 3), np.float32)
     if frame.ndim == 3:

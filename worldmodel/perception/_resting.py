@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from functools import lru_cache
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -17,7 +17,7 @@ from scipy.spatial import ConvexHull
 from scipy.spatial.transform import Rotation
 
 from .. import pose as poses
-from .._distributions import UniformPose
+from .._distributions import DepthNoise, UniformPose
 from .._distributions.pose_support import Poses
 from .._geometry.bodies import Body
 from .._geometry.camera import Camera
@@ -32,6 +32,23 @@ TILT = 0.12  # radians, as a deviation about each axis
 GAP = 0.03  # of the diameter, as the deviation of its lowest point's height
 
 
+class _Rests(NamedTuple):
+    """How a body can lie.
+
+    Attributes:
+        center: The middle of its bounds, from which the hull's `corners` are measured.
+        ups, log_shares: Which way is up on each stable face, and how likely that face is.
+        gap, concentration: The noise of its height and of its tilt.
+    """
+
+    center: np.ndarray
+    ups: np.ndarray
+    log_shares: np.ndarray
+    corners: np.ndarray
+    gap: float
+    concentration: float
+
+
 class RestingPose(Distribution):
     """A body lies on the support with the probability `resting`, and is otherwise as `UniformPose(low, high)` has it.
 
@@ -40,20 +57,11 @@ class RestingPose(Distribution):
 
     Args:
         body: With a list of bodies, there is a pose for each, as a batch.
-        low, high: The bounds of the body's origin, in the support's frame.
+        low, high: Where the middle of the body may be, in the support's frame.
         support: The pose of a frame whose plane z = 0 is the support. By default that is the floor.
     """
 
-    pytree_data_fields = (
-        "anywhere",
-        "frame",
-        "resting",
-        "ups",
-        "log_shares",
-        "corners",
-        "gap",
-        "concentration",
-    )
+    pytree_data_fields = ("anywhere", "frame", "resting", "shapes")
     support = Poses()
 
     def __init__(
@@ -65,63 +73,45 @@ class RestingPose(Distribution):
         support: ArrayLike | None = None,
         resting: float = 0.5,
     ) -> None:
-        bodies = [body] if isinstance(body, Body) else body
-        if (
-            not isinstance(bodies, Sequence)
-            or not bodies
-            or not all(isinstance(each, Body) for each in bodies)
-        ):
-            raise TypeError(f"RestingPose takes a Body or a list of them, such as world.bodies, not {body!r}")
-        batch = () if isinstance(body, Body) else (len(bodies),)
-        self.anywhere, self.frame = (
-            UniformPose(low, high),
-            poses.make() if support is None else jnp.asarray(support, float),
-        )
+        batch = () if isinstance(body, Body) else (len(_listed(body)),)
+        self.anywhere = UniformPose(low, high)
+        self.frame = poses.make() if support is None else jnp.asarray(support, float)
         if self.anywhere.batch_shape or self.frame.shape != (7,):
             raise ValueError("low and high of RestingPose must be three numbers each, and support one pose")
         self.resting = np.float32(checks.number("resting", resting, 0, 1))
-        self.ups, self.log_shares, self.corners, self.gap, self.concentration = (
-            np.array(part, np.float32).reshape(batch + np.shape(part[0]))
-            for part in zip(*map(_ways_to_rest, bodies), strict=True)
+        self.shapes = jax.tree.map(
+            lambda *parts: np.array(parts, np.float32).reshape(batch + np.shape(parts[0])),
+            *map(_rests_of, _listed(body)),
         )
         super().__init__(batch, (7,), validate_args=False)
 
     @classmethod
-    def seen_in(cls, body: Body, frame: ArrayLike, camera: Camera) -> Self:
+    def seen_in(cls, body: Body | Sequence[Body], frame: ArrayLike, camera: Camera) -> Self:
         """Anywhere near what a depth or RGB-D frame shows, and probably on its table, if it has a large plane."""
-        frame, diameter = np.asarray(frame), extent_of(body.shape).diameter
+        frame, diameter = np.asarray(frame), max(extent_of(each.shape).diameter for each in _listed(body))
         if frame.shape not in (size := (camera.height, camera.width), (*size, 4)):
             raise ValueError(f"the frame has shape {frame.shape}, but the camera is {size[1]} × {size[0]}")
-        seen, farthest = (
-            features_of(frame, (camera.fx, camera.fy, camera.cx, camera.cy)),
-            camera.fx * diameter / SMALLEST,
-        )
-        planes = seen.planes[seen.planes[:, 5] > diameter]
-        up, offset = np.array([0.0, 0, -1]), 0.0
-        if len(
-            planes
-        ):  # a camera is usually upright, so a plane that faces up in the image is likelier than a wall
-            up, (offset,) = np.split(
-                planes[(planes[:, 4] * (0.2 - planes[:, 1].clip(max=0))).argmax(), :4], [3]
-            )
-        turn = Rotation.align_vectors([up], [(0, 0, 1)])[0]
-        rows, columns = np.nonzero((seen.depth[::4, ::4] > 0) & (seen.depth[::4, ::4] < farthest))
-        points = camera.unproject(4 * columns, 4 * rows) * seen.depth[4 * rows, 4 * columns, None]
-        points = turn.inv().apply((points if len(points) else np.zeros((1, 3))) + offset * up)
-        margin = diameter + np.linalg.norm(extent_of(body.shape).center)
-        low, high = np.quantile(points, (0.002, 0.998), axis=0) + np.array([[-margin], [margin]])
-        support = poses.compose(
-            np.array(camera.pose), np.append(-offset * up, turn.as_quat(scalar_first=True))
-        )
-        return cls(body, low, high, support=support, resting=0.5 if len(planes) else 0)
+        seen = features_of(frame, (camera.fx, camera.fy, camera.cx, camera.cy))
+        depth, planes = seen.depth[::4, ::4], seen.planes[seen.planes[:, 5] > diameter]
+        if warning := DepthNoise._unit_warning(depth):
+            checks.warn(warning)
+        # A camera is usually upright, so a plane that faces up in the image is likelier to be the table than a wall.
+        worth = planes[:, 4] * (0.2 - planes[:, 1].clip(max=0))
+        table = planes[worth.argmax()] if len(planes) else np.array([0.0, 0, -1, 0])
+        origin, turn = -table[3] * table[:3], Rotation.align_vectors([table[:3]], [(0, 0, 1)])[0]
+        rows, columns = np.nonzero((depth > 0) & (depth < camera.fx * diameter / SMALLEST))
+        points = camera.unproject(4 * columns, 4 * rows) * depth[rows, columns, None]
+        points = turn.inv().apply((points if len(points) else np.zeros((1, 3))) - origin)
+        low, high = np.quantile(points, (0.002, 0.998), axis=0)
+        support = poses.compose(np.array(camera.pose), np.append(origin, turn.as_quat(scalar_first=True)))
+        return cls(body, low - diameter, high + diameter, support=support, resting=0.5 if len(planes) else 0)
 
     def sample(self, key: Any, sample_shape: tuple[int, ...] = ()) -> Array:
         shape, keys = sample_shape + self.batch_shape, jax.random.split(key, 4)
         free = self.anywhere.sample(keys[0], shape)
-        ups, corners, log_shares, gap, concentration = self._broadcast(shape)
-        face = jnp.take_along_axis(ups, jax.random.categorical(keys[1], log_shares)[..., None, None], -2)[
-            ..., 0, :
-        ]
+        center, ups, log_shares, corners, gap, concentration = self._broadcast(shape)
+        chosen = jax.random.categorical(keys[1], log_shares)
+        face = jnp.take_along_axis(ups, chosen[..., None, None], -2).squeeze(-2)
         rests, spin, bearing, share = jax.random.uniform(keys[2], (4, *shape), minval=1e-7)
         # The von Mises–Fisher distribution of which way is up, by the inverse of its CDF.
         tilt = jnp.arccos(
@@ -133,12 +123,13 @@ class RestingPose(Distribution):
             quaternion = poses.quaternion_multiply(turn, quaternion)
         height = _height(corners, _up(quaternion)) + gap * jax.random.normal(keys[3], shape)
         at_rest = poses.make(free[..., :3].at[..., 2].set(height), quaternion)
-        return poses.compose(self.frame, jnp.where((rests < self.resting)[..., None], at_rest, free))
+        middle = poses.compose(self.frame, jnp.where((rests < self.resting)[..., None], at_rest, free))
+        return poses.compose(middle, poses.make(-center))
 
     def log_prob(self, value: Any) -> Array:
         shape = jnp.broadcast_shapes(jnp.shape(value)[:-1], self.batch_shape)
-        local = jnp.broadcast_to(poses.compose(poses.inverse(self.frame), value), (*shape, 7))
-        ups, corners, log_shares, gap, concentration = self._broadcast(shape)
+        center, ups, log_shares, corners, gap, concentration = self._broadcast(shape)
+        local = poses.compose(poses.compose(poses.inverse(self.frame), value), poses.make(center))
         low, high, up = self.anywhere.low, self.anywhere.high, _up(local[..., 3:])
         # A coordinate that is held fixed comes back from the support's frame with a rounding error.
         inside = jnp.clip(local[..., :3], *jnp.broadcast_arrays(low, high, local[..., :3])[:2])
@@ -158,13 +149,18 @@ class RestingPose(Distribution):
         )
 
     def _broadcast(self, shape: tuple[int, ...]) -> list[Array]:
-        parts = self.ups, self.corners, self.log_shares, self.gap, self.concentration
-        return [jnp.broadcast_to(part, shape + part.shape[len(self.batch_shape) :]) for part in parts]
+        return [jnp.broadcast_to(part, shape + part.shape[len(self.batch_shape) :]) for part in self.shapes]
+
+
+def _listed(body: Any) -> Sequence[Body]:
+    bodies = [body] if isinstance(body, Body) else body
+    if not (isinstance(bodies, Sequence) and bodies and all(isinstance(each, Body) for each in bodies)):
+        raise TypeError(f"RestingPose takes a Body or a list of them, such as world.bodies, not {body!r}")
+    return bodies
 
 
 @lru_cache(maxsize=256)
-def _ways_to_rest(body: Body) -> tuple[np.ndarray, np.ndarray, np.ndarray, float, float]:
-    """Which way is up on each stable face, the log of its share, the hull's corners, and the noise of both."""
+def _rests_of(body: Body) -> _Rests:
     extent, mass_center = extent_of(body.shape), np.array(body.center_of_mass)
     planes = ConvexHull(extent.extremes - mass_center, qhull_options="QJ").equations
     planes = planes[np.argsort(-planes[:, 3])]
@@ -177,15 +173,10 @@ def _ways_to_rest(body: Body) -> tuple[np.ndarray, np.ndarray, np.ndarray, float
             stable.append(up)
     shares = np.bincount((directions(500) @ np.array(stable).T).argmax(axis=1), minlength=FACES) / 500
     corners = extent.extremes[(extent.extremes @ directions(CORNERS).T).argmax(axis=0)]
-    rolls_any_way = Symmetry.of(body.shape).spins == 3
+    concentration = 1e-3 if Symmetry.of(body.shape).spins == 3 else TILT**-2
     log_shares = np.log(shares, out=np.full(FACES, -1e9), where=shares > 0)
-    return (
-        np.resize(stable, (FACES, 3)),
-        log_shares,
-        corners,
-        GAP * extent.diameter,
-        1e-3 if rolls_any_way else TILT**-2,
-    )
+    ups, gap = np.resize(stable, (FACES, 3)), GAP * extent.diameter
+    return _Rests(extent.center, ups, log_shares, corners - extent.center, gap, concentration)
 
 
 def _up(quaternion: Array) -> Array:
@@ -194,7 +185,7 @@ def _up(quaternion: Array) -> Array:
 
 
 def _height(corners: Array, up: Array) -> Array:
-    """Of the body's origin, when its lowest point touches."""
+    """Of the body's middle, when its lowest point touches."""
     return -(corners * up[..., None, :]).sum(axis=-1).min(axis=-1)
 
 

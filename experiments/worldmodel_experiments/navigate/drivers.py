@@ -38,7 +38,7 @@ class Planner:
 
     def __init__(self, rink: Rink, particles: int, futures: int, key: Array) -> None:
         self.rink, self.samples, (self.key, key) = rink, futures, jax.random.split(key)
-        self.filter = wm.SMC(particles, lag=1, moves=3).start(rink.episode, key=key)
+        self.filter = wm.SMC(particles, lag=1, moves=3).start(rink.episode, key=key, retrace=False)
         self.futures: list[dict[str, Any]] = []
 
     def __call__(self, depth: Array, robot: Robot) -> Any:
