@@ -2,8 +2,9 @@
 
 import numpy as np
 import pytest
+from scipy.spatial.transform import Rotation
 
-from worldmodel.recordings import read_tracks
+from worldmodel.recordings import Track, read_tracks
 
 CLEAN = """\
 toss,t,x,y,z,qw,qx,qy,qz,vx,vy,vz,wx,wy,wz
@@ -104,6 +105,38 @@ def test_a_lost_frame_is_left_out_with_a_warning(read, lost):
 
 def test_a_missing_velocity_keeps_its_pose(read):
     np.testing.assert_equal(read(CLEAN.replace("-0.6", ""))["7"].velocity[1], [1.5, 0, np.nan])
+
+
+def test_joints_are_read_with_the_poses(read):
+    content = "t,x,y,z,qw,qx,qy,qz,Hinge (deg),hinge_rate\n0,0,0,0,1,0,0,0,90,2"
+    track = read(content, joints=["hinge"])["0"]
+    assert (track.joint_position.item(), track.joint_velocity.item()) == (np.pi / 2, 2)
+    assert read(content)["0"].joint_position is None
+    with pytest.raises(ValueError, match="no column for knee"):
+        read(content, joints=["knee"])
+
+
+def test_interpolation_goes_the_short_way_round(read):
+    track = read("t,x,y,z,qw,qx,qy,qz,hinge\n0,0,0,0,1,0,0,0,3\n2,4,0,0,-0.6,-0.8,0,0,-3", joints=["hinge"])[
+        "0"
+    ]
+    found = track.at([1, 5])
+    np.testing.assert_allclose(found.pose, [[2, 0, 0, 0.8**0.5, 0.2**0.5, 0, 0], [4, 0, 0, 0.6, 0.8, 0, 0]])
+    np.testing.assert_allclose(found.joint_position[:, 0], [np.pi, 2 * np.pi - 3])
+    assert found[1:].time.tolist() == [5]
+
+
+def test_the_final_state_of_a_flight_and_the_errors_of_another():
+    time, velocity, spin = np.arange(-9, 1) / 150, [0.3, 0, -1], [2, -6, 3]
+    rotations = Rotation.from_rotvec(np.outer(time, spin)) * Rotation.from_quat([0.6, 0, 0, 0.8])
+    path = np.outer(time, velocity) + np.outer(time**2 / 2, [0, 0, -9.7])
+    hinge = np.angle(np.exp(1j * (3.15 + 4 * time)))
+    track = Track.of(time, np.c_[path, rotations.as_quat(scalar_first=True), hinge])
+    state = track.final_state(0.03, acceleration=[0, 0, -9.7])
+    np.testing.assert_allclose(state, [0, 0, 0, 0.8, 0.6, 0, 0, 3.15, *velocity, *spin, 4], atol=1e-9)
+    assert np.isnan(track[:1].final_state(0.03)[8:]).all()
+    other = Track.of([0], [[0, 3, 4, -1, 0, 0, 0, 3]])
+    np.testing.assert_allclose(track.errors(other), [[5, 2 * np.arccos(0.8), 0.15]])
 
 
 MISTAKES = {

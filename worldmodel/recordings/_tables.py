@@ -4,12 +4,13 @@ import csv
 import io
 import math
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from .._runtime.files import read_text
 
@@ -64,6 +65,14 @@ class Table:
             )
         return values
 
+    def require(self, missing: Iterable[str]) -> None:
+        """Refuse the table if any column is named here."""
+        if names := ", ".join(missing):
+            raise ValueError(
+                f"{self.path} has no column for {names}. "
+                f"The row that is most like a header reads {', '.join(self.header)[:200]!r}."
+            )
+
     def _cell(self, row: int, column: int) -> str:
         return f"line {self.lines[row]}: {self.header[column]} is {self.rows[row][column][:40]!r}"
 
@@ -74,6 +83,30 @@ def read_table(path: Path, is_known: Callable[[str], bool]) -> Table:
         return _parse(path, _text(path), is_known)
     except csv.Error as error:
         raise ValueError(f"{path} is not a table, or has a quote that is never closed: {error}") from None
+
+
+def to_csv(header: Sequence[str], rows: Mapping[str, ArrayLike]) -> str:
+    """CSV text with the rows of numbers that each name has. The name is the first cell of each, and NaN is empty.
+
+    A name or heading that a spreadsheet would run as a formula gets an apostrophe in front.
+    """
+
+    def inert(text: str) -> str:
+        return f"'{text}" if text.startswith(tuple("=+-@\t\r")) and not _NUMBER.fullmatch(text) else text
+
+    text = io.StringIO()
+    writer = csv.writer(text, lineterminator="\n")
+    writer.writerow(map(inert, header))
+    for name, values in rows.items():
+        numbers = np.atleast_2d(np.asarray(values, float))
+        if numbers.shape[1:] != (len(header) - 1,):
+            raise ValueError(
+                f"the rows of {name!r} have shape {numbers.shape}, not (rows, {len(header) - 1})"
+            )
+        writer.writerows(
+            [inert(name), *("" if math.isnan(x) else x for x in row)] for row in numbers.tolist()
+        )
+    return text.getvalue()
 
 
 def _parse(path: Path, text: str, is_known: Callable[[str], bool]) -> Table:

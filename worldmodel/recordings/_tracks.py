@@ -1,33 +1,43 @@
 """Pose tracks in CSV, as a motion-capture system or a tag tracker gives them."""
 
-import math
 import os
-import re
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Self
 
 import numpy as np
+from numpy.typing import ArrayLike
+from scipy.spatial.transform import Rotation
 
 from .._runtime import checks
+from ._series import (
+    JOINT_RATES,
+    JOINT_UNITS,
+    LENGTHS,
+    SECONDS,
+    SPEEDS,
+    SPINS,
+    TIME_NAMES,
+    by_name,
+    split_heading,
+    unit_of,
+)
 from ._tables import Table, read_table
 
 POSE = ("x", "y", "z", "qw", "qx", "qy", "qz")
 VELOCITY = ("vx", "vy", "vz")
 ANGULAR_VELOCITY = ("wx", "wy", "wz")
 COLUMNS = ("track", "t", *POSE, *VELOCITY, *ANGULAR_VELOCITY)
-OTHER_NAMES = {"toss": "track", "trial": "track", "trackid": "track", "time": "t", "timestamp": "t"}
+OTHER_NAMES = dict.fromkeys(("toss", "trial", "trackid"), "track") | dict.fromkeys(TIME_NAMES, "t")
 TUM_POSITION = ("tx", "ty", "tz")  # used only if there is no x, y and z, since they may also be torques
 
-_LENGTHS = {"m": 1.0, "cm": 0.01, "mm": 0.001}
-_SPEEDS = {f"{unit}/s": factor for unit, factor in _LENGTHS.items()}
-_SPINS = {"rad/s": 1.0, "deg/s": math.pi / 180, "°/s": math.pi / 180}
 UNITS = {
-    "t": {"s": 1.0, "sec": 1.0, "ms": 1e-3, "us": 1e-6, "µs": 1e-6, "ns": 1e-9},
-    **dict.fromkeys(POSE[:3], _LENGTHS),
-    **dict.fromkeys(VELOCITY, _SPEEDS),
-    **dict.fromkeys(ANGULAR_VELOCITY, _SPINS),
+    "t": SECONDS,
+    **dict.fromkeys(POSE[:3], LENGTHS),
+    **dict.fromkeys(VELOCITY, SPEEDS),
+    **dict.fromkeys(ANGULAR_VELOCITY, SPINS),
 }
 
 # A quaternion's length may be this far from 1, which allows for rounding to two decimals.
@@ -36,23 +46,90 @@ LENGTH_TOLERANCE = 0.02
 
 @dataclass(frozen=True, eq=False)
 class Track:
-    """The poses of one body over time, in order. Times need not be evenly spaced.
+    """The poses of one body over time, in order. Times need not be evenly spaced. `track[a:b]` gives some frames.
 
     Attributes:
         time: (frames,), in seconds.
         pose: (frames, 7).
         velocity: (frames, 3) in the world frame, with NaN where a cell was empty. None if the file has none.
         angular_velocity: Likewise, in radians per second.
+        joint_position: (frames, joints), for a body that has joints. None if none was asked for.
+        joint_velocity: Their rates, as for `velocity`.
     """
 
     time: np.ndarray
     pose: np.ndarray
     velocity: np.ndarray | None = None
     angular_velocity: np.ndarray | None = None
+    joint_position: np.ndarray | None = None
+    joint_velocity: np.ndarray | None = None
+
+    @classmethod
+    def of(cls, time: ArrayLike, coordinates: ArrayLike) -> Self:
+        """From a row for each frame that holds a pose, whose quaternion is normalised, and then any joints."""
+        position, quaternion, joints = np.split(np.asarray(coordinates, float), [3, 7], axis=1)
+        pose = np.hstack([position, quaternion / np.linalg.norm(quaternion, axis=1, keepdims=True)])
+        return cls(np.asarray(time, float), pose, joint_position=joints if joints.size else None)
+
+    @property
+    def coordinates(self) -> np.ndarray:
+        """A row for each frame: the pose, and then any joints."""
+        return self.pose if self.joint_position is None else np.hstack([self.pose, self.joint_position])
+
+    def __getitem__(self, frames: slice) -> Self:
+        return type(self)(**{name: rows[frames] for name, rows in vars(self).items() if rows is not None})
+
+    def at(self, times: ArrayLike) -> Self:
+        """The track at other times, interpolated linearly, and held before its first frame and after its last.
+
+        Rotations and joints go the short way round from one frame to the next, so a joint's angle is not wrapped.
+        """
+        times = np.atleast_1d(np.asarray(times, float))
+        fields = {name: rows for name, rows in vars(self).items() if rows is not None and name != "time"}
+        flips = np.sum(self.pose[1:, 3:] * self.pose[:-1, 3:], axis=1) < 0
+        signs = np.cumprod(np.append(1, np.where(flips, -1, 1)))
+        fields["pose"] = np.hstack([self.pose[:, :3], self.pose[:, 3:] * signs[:, None]])
+        if self.joint_position is not None:
+            fields["joint_position"] = np.unwrap(self.joint_position, axis=0)
+        for name, rows in fields.items():
+            columns = [np.interp(times, self.time, column) for column in rows.T]
+            fields[name] = np.reshape(columns, (len(columns), len(times))).T
+        fields["pose"][:, 3:] /= np.linalg.norm(fields["pose"][:, 3:], axis=1, keepdims=True)
+        return type(self)(times, **fields)
+
+    def errors(self, other: "Track") -> np.ndarray:
+        """For each frame of `other`: the distance to it, then the angles between the rotations and in each joint."""
+        ours, theirs = self.at(other.time).coordinates, other.coordinates
+        turn = 2 * np.arccos(abs(np.sum(ours[:, 3:7] * theirs[:, 3:7], axis=1)).clip(max=1))
+        joints = abs(np.angle(np.exp(1j * (ours[:, 7:] - theirs[:, 7:]))))
+        return np.column_stack([np.linalg.norm(ours[:, :3] - theirs[:, :3], axis=1), turn, joints])
+
+    def final_state(self, seconds: float, acceleration: ArrayLike = (0, 0, 0)) -> np.ndarray:
+        """The coordinates at the last frame, then the velocity, the angular velocity and the joints' rates.
+
+        They come from least-squares lines through the last `seconds`, or the last two frames, less a known
+        acceleration such as gravity. Recorded rates tend to lag, so only a track of one frame gives its own, or NaN.
+        """
+        if len(self.time) == 1:
+            sizes = 3, 3, self.coordinates.shape[1] - 7
+            rates = zip((self.velocity, self.angular_velocity, self.joint_velocity), sizes, strict=True)
+            return np.hstack(
+                [self.coordinates[0], *(np.full(n, np.nan) if x is None else x[0] for x, n in rates)]
+            )
+        last = self[-max(2, np.sum(self.time >= self.time[-1] - seconds)) :]
+        time, rotations = last.time - last.time[-1], Rotation.from_quat(last.pose[:, 3:], scalar_first=True)
+        lines = [
+            last.pose[:, :3] - np.outer(time**2 / 2, acceleration),
+            (rotations * rotations[-1].inv()).as_rotvec(),
+            np.unwrap(last.coordinates[:, 7:], axis=0),
+        ]
+        slopes, now = np.polyfit(time, np.hstack(lines), 1)
+        rotation = Rotation.from_rotvec(now[3:6]) * rotations[-1]
+        return np.hstack([now[:3], rotation.as_quat(scalar_first=True), now[6:], slopes])
 
 
 def read_tracks(
-    path: str | os.PathLike[str], *, columns: Mapping[str, str] | None = None
+    path: str | os.PathLike[str], *, columns: Mapping[str, str] | None = None, joints: Sequence[str] = ()
 ) -> dict[str, Track]:
     """The tracks in a CSV file, by name, in the order in which they first appear.
 
@@ -62,90 +139,67 @@ def read_tracks(
 
     Args:
         columns: The file's heading for any of those that it calls something else, as in `{"x": "pos_x"}`.
+        joints: Further columns that hold the body's joints. The file may also have `NAME_rate` for all of them.
     """
-    names = _names(columns or {})
-    table = read_table(Path(path), lambda heading: _split(heading)[0] in names)
-    places = _places(table, names, asked=list(columns or ()))
-    numeric = [name for name in COLUMNS[1:] if name in places]
-    units = [_unit(table, name, places[name]) for name in numeric]
-    values = table.numbers([places[name] for name in numeric]) * units
+    joints, rates = tuple(joints), tuple(f"{joint}_rate" for joint in joints)
+    fields = {
+        "velocity": VELOCITY,
+        "angular_velocity": ANGULAR_VELOCITY,
+        "joint_position": joints,
+        "joint_velocity": rates,
+    }
+    names = _names((*COLUMNS, *joints, *rates), columns or {})
+    table = read_table(Path(path), lambda heading: split_heading(heading)[0] in names)
+    places = _places(table, names, [*(columns or ()), *joints], list(fields.values()))
+    numeric = [name for name in ("t", *POSE, *joints, *VELOCITY, *ANGULAR_VELOCITY, *rates) if name in places]
+    units = UNITS | dict.fromkeys(joints, JOINT_UNITS) | dict.fromkeys(rates, JOINT_RATES)
+    values = table.numbers([places[name] for name in numeric])
+    values *= [unit_of(table, places[name], units.get(name)) for name in numeric]
 
-    groups: dict[str, list[int]] = {}
-    for row in _rows_with_poses(table, values):
-        name = table.rows[row][places["track"]] if "track" in places else "0"
-        if not name:
-            raise ValueError(f"{path}, line {table.lines[row]}: {table.header[places['track']]} is empty")
-        groups.setdefault(name, []).append(row)
-
-    # A spreadsheet can turn a column of whole numbers into 1.0, 2.0 and so on.
-    whole = {re.sub(r"^(\d+)[.,]0+$", r"\1", name): rows for name, rows in groups.items()}
-    if len(whole) == len(groups) and whole.keys().isdisjoint(groups):
-        groups = whole
-
-    tracks = {}
-    for name, rows in groups.items():
-        found = _in_order(table, values, np.array(rows))
+    tracks, rows = {}, _rows_with_poses(table, values[:, : 8 + len(joints)])
+    for name, found in by_name(table, values, rows, places.get("track"), "track").items():
         found[:, 4:8] /= np.linalg.norm(found[:, 4:8], axis=1, keepdims=True)
-        rates = (
-            found[:, [numeric.index(part) for part in parts]] if parts[0] in places else None
-            for parts in (VELOCITY, ANGULAR_VELOCITY)
-        )
-        tracks[name] = Track(found[:, 0], found[:, 1:8], *rates)
+        more = {
+            field: found[:, list(map(numeric.index, parts))]
+            for field, parts in fields.items()
+            if places.keys() & parts
+        }
+        tracks[name] = Track(found[:, 0], found[:, 1:8], **more)
     return tracks
 
 
-def _split(heading: str) -> tuple[str, str]:
-    """A heading's name, without case or punctuation, and any unit in brackets."""
-    name, *unit = re.split(r"[(\[]", heading.lower(), maxsplit=1)
-    return re.sub(r"[\W_]", "", name), "".join(unit).strip(")] ")
-
-
-def _names(columns: Mapping[str, str]) -> dict[str, str]:
+def _names(known: Sequence[str], columns: Mapping[str, str]) -> dict[str, str]:
     """Our name for each heading that is understood."""
-    for name in columns.keys() - set(COLUMNS):
-        raise ValueError(f"columns has the key {name!r}. {checks.choices(name, COLUMNS)}")
-    usual = {name: name for name in COLUMNS} | OTHER_NAMES
-    given = {_split(heading)[0]: name for name, heading in columns.items()}
-    return {heading: name for heading, name in usual.items() if name not in columns} | given
+    for name in columns.keys() - set(known):
+        raise ValueError(f"columns has the key {name!r}. {checks.choices(name, known)}")
+    usual = {split_heading(name)[0]: name for name in known}
+    if len(usual) < len(known):
+        raise ValueError(f"each joint needs a column of its own, but these cannot all be told apart: {known}")
+    given = {split_heading(heading)[0]: name for name, heading in columns.items()}
+    return {heading: name for heading, name in (OTHER_NAMES | usual).items() if name not in columns} | given
 
 
-def _places(table: Table, names: dict[str, str], asked: list[str]) -> dict[str, int]:
-    """The position in the table of each column that it has."""
+def _places(
+    table: Table, names: dict[str, str], asked: list[str], groups: list[tuple[str, ...]]
+) -> dict[str, int]:
+    """The position in the table of each column that it has. Of each group, it must have all or none."""
     places: dict[str, int] = {}
-    for place, heading in enumerate(table.header):
-        if (name := names.get(_split(heading)[0])) and places.setdefault(name, place) != place:
-            raise ValueError(
-                f"{table.path} has two columns for {name}: {table.header[places[name]]!r} and {heading!r}"
-            )
-    headings = [_split(heading)[0] for heading in table.header]
+    headings = [split_heading(heading)[0] for heading in table.header]
+    for place, heading in enumerate(headings):
+        if (name := names.get(heading)) and places.setdefault(name, place) != place:
+            both = " and ".join(repr(table.header[each]) for each in (places[name], place))
+            raise ValueError(f"{table.path} has two columns for {name}: {both}")
     if places.keys().isdisjoint(POSE[:3]) and set(TUM_POSITION) <= set(headings):
         places |= {name: headings.index(heading) for name, heading in zip(POSE, TUM_POSITION, strict=False)}
-    needed = ["t", *POSE, *asked]
-    for parts in (VELOCITY, ANGULAR_VELOCITY):
-        needed += parts if places.keys() & parts else ()
-    if missing := [name for name in COLUMNS if name in needed and name not in places]:
-        raise ValueError(
-            f"{table.path} has no column for {', '.join(missing)}. "
-            f"The row that is most like a header reads {', '.join(table.header)[:200]!r}."
-        )
+    needed = ["t", *POSE, *asked, *(name for group in groups if places.keys() & group for name in group)]
+    table.require(name for name in dict.fromkeys(needed) if name not in places)
     return places
 
 
-def _unit(table: Table, name: str, place: int) -> float:
-    unit = _split(table.header[place])[1]
-    if not unit or name not in UNITS:
-        return 1.0
-    if unit not in UNITS[name]:
-        raise ValueError(
-            f"{table.path}: the unit of {table.header[place]!r} is not known. {checks.choices(unit, UNITS[name])}"
-        )
-    return UNITS[name][unit]
-
-
-def _rows_with_poses(table: Table, values: np.ndarray) -> list[int]:
+def _rows_with_poses(table: Table, values: np.ndarray) -> np.ndarray:
     """Where a tracker loses the body, it leaves cells empty or writes zeros."""
     length = np.linalg.norm(values[:, 4:8], axis=1)
-    whole = ~np.isnan(values[:, :8]).any(axis=1) & (length > 0)
+    whole = ~np.isnan(values).any(axis=1) & (length > 0)
     if not whole.any():
         raise ValueError(f"{table.path} has no row with a time and a whole pose")
     for row in np.flatnonzero(whole & (abs(length - 1) > LENGTH_TOLERANCE)):
@@ -159,18 +213,4 @@ def _rows_with_poses(table: Table, values: np.ndarray) -> list[int]:
             f"The first is on line {table.lines[whole.argmin()]}.",
             stacklevel=3,
         )
-    return np.flatnonzero(whole).tolist()
-
-
-def _in_order(table: Table, values: np.ndarray, rows: np.ndarray) -> np.ndarray:
-    """One track's values by time. A row that is given twice counts once."""
-    rows = rows[np.argsort(values[rows, 0], kind="stable")]
-    repeats = np.flatnonzero(np.diff(values[rows, 0]) == 0)
-    for first, second in zip(rows[repeats], rows[repeats + 1], strict=True):
-        if not np.array_equal(values[first], values[second], equal_nan=True):
-            raise ValueError(
-                f"{table.path}, lines {table.lines[first]} and {table.lines[second]}: one track has two "
-                f"different rows for t = {values[first, 0]:g}. Give the times more decimals or, if these are "
-                "different tracks, name them in a column `track`."
-            )
-    return values[np.delete(rows, repeats)]
+    return np.flatnonzero(whole)
