@@ -7,6 +7,7 @@ from ._entry import Method, infer
 from ._forecasts import Futures, forecast
 from ._gradients import NUTS, SVI
 from ._grid import Grid
+from ._laplace import Laplace
 from ._posterior import InferenceError, Posterior
 from ._problem import Problem
 from .smc._method import SMC, Filter
@@ -21,6 +22,7 @@ __all__ = [
     "Futures",
     "Grid",
     "InferenceError",
+    "Laplace",
     "Method",
     "Posterior",
     "PosteriorNetwork",

@@ -13,12 +13,12 @@ from typing import Any
 import jax
 
 from ..._runtime import checks
-from ...inference import NUTS, SMC, SVI, Amortized, Grid
+from ...inference import NUTS, SMC, SVI, Amortized, Grid, Laplace
 from .loading import SUPPLIED, LoadedConfig, build, digests, parameters_of, resolve_paths
 from .schema import ExperimentConfig
 from .sources import Source
 
-METHODS = {method.__name__: method for method in (SMC, NUTS, SVI, Amortized, Grid)}
+METHODS = {method.__name__: method for method in (SMC, NUTS, SVI, Amortized, Grid, Laplace)}
 MAX_RUNS = 1000
 
 Point = dict[str, Any]  # one run of a sweep: a value for each dotted key
