@@ -1,6 +1,7 @@
 from . import batching as batching
 from . import envs as envs
 from . import inference as inference
+from . import mechanisms as mechanisms
 from . import perception as perception
 from . import pose as pose
 from . import queries as queries
@@ -36,6 +37,7 @@ from .inference import Amortized as Amortized
 from .inference import Calibration as Calibration
 from .inference import Filter as Filter
 from .inference import Futures as Futures
+from .inference import Laplace as Laplace
 from .inference import Posterior as Posterior
 from .inference import PosteriorNetwork as PosteriorNetwork
 from .inference import calibrate as calibrate
