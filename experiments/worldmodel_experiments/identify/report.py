@@ -1,0 +1,60 @@
+"""How well the fitted model predicts, and which of its values the logs could not tell apart."""
+
+from typing import Any
+
+import numpy as np
+import numpyro.distributions as dist
+from matplotlib.figure import Figure
+from scipy.sparse.csgraph import connected_components
+
+import worldmodel as wm
+from worldmodel.recordings import Log, to_csv
+
+
+def predictions(world: wm.World, logs: list[Log], after: list[Any], before: list[Any]) -> tuple[Any, Figure]:
+    """Each joint's error with the fitted values and with the file's own, and a plot of the first segments."""
+    metrics, figure = {}, Figure(figsize=(9, 0.6 + 1.5 * len(world.joint_names)), layout="constrained")
+    grid = figure.subplots(len(world.joint_names), min(3, len(logs)), squeeze=False, sharex="col")
+    recorded = np.vstack([log.position for log in logs])
+    for joint, (name, row) in enumerate(zip(world.joint_names, grid, strict=True)):
+        turns = world.scene(joint_velocity={name: 1.0}).angular_velocity.any()
+        unit, factor = ("degrees", 180 / np.pi) if turns else ("mm", 1000)
+        for suffix, paths in (("", after), ("_unfitted", before)):
+            errors = (np.vstack(paths) - recorded)[~np.isnan(recorded[:, joint]), joint]
+            errors = np.angle(np.exp(1j * errors)) if turns else errors
+            metrics[f"{name}_rms_{unit}{suffix}"] = factor * np.sqrt(np.mean(errors**2))
+        for axes, log, *paths in zip(row, logs, before, after, strict=False):
+            for path, style in zip((paths[0], log.position, paths[1]), ("C1:", "k", "C0--"), strict=True):
+                axes.plot(log.time, factor * path[:, joint], style, lw=1)
+        row[0].set_ylabel(f"{name} ({unit})", parse_math=False)
+    figure.legend(["the file's values", "recorded", "fitted"], loc="outside upper center", ncols=3)
+    figure.supxlabel("time (s)", fontsize=10)
+    return metrics, figure
+
+
+def parameters(priors: dict[str, Any], draws: dict[str, np.ndarray]) -> tuple[list[str], Figure, str]:
+    """Sentences, a chart and a table of how far the logs narrow each value: alone, and with the others known."""
+    names, standard = [], []
+    for name, prior in priors.items():
+        names += [f"{name}.{axis}" for axis in "xyz"] if prior.batch_shape else [name]
+        numbers = np.log(draws[name]) if isinstance(prior, dist.LogNormal) else draws[name]
+        standard.append((numbers - np.asarray(prior.loc)) / np.asarray(prior.scale))
+    covariance = np.atleast_2d(np.cov(np.column_stack(standard).T))
+    # Each is a share of the prior's deviation. `alone` is what would be left if all the other values were known.
+    left, alone = np.diag(covariance) ** 0.5, np.diag(np.linalg.pinv(covariance)) ** -0.5
+    tied = (left > 0.3) & (alone < left / 3)
+    _, groups = connected_components((abs(covariance) > 0.3 * np.outer(left, left)) & np.outer(tied, tied))
+    lists = [("The logs pin down", left <= 0.3), ("They say little or nothing of", (left > 0.3) & ~tied)]
+    lists += [("They cannot tell apart", groups == x) for x in {*groups[tied]}]
+    notes = [f"{words}: {', '.join(np.array(names)[which])}." for words, which in lists if which.any()]
+
+    figure = Figure(figsize=(7, 1 + 0.18 * len(names)), layout="constrained")
+    axes = figure.subplots()
+    axes.barh(range(len(names)), left, color="#b9bec7", label="as inferred")
+    axes.plot(alone, range(len(names)), "C0o", ms=3, label="if all the others were known")
+    axes.set_yticks(range(len(names)), names, fontsize=8, parse_math=False)
+    axes.set(xscale="log", xlabel="posterior deviation / prior deviation", ylim=(len(names), -1))
+    figure.legend(loc="outside upper center", ncols=2)
+    values = np.quantile(np.column_stack([draws[name] for name in priors]), [0.5, 0.05, 0.95], axis=0)
+    rows = dict(zip(names, np.c_[values.T, left], strict=True))
+    return notes, figure, to_csv(["name", "fitted", "5%", "95%", "share_of_prior"], rows)
