@@ -87,12 +87,12 @@ class Jacobian(NamedTuple):
     def gradients(self, at: Residuals) -> np.ndarray:
         """Each member's gradient of the cost."""
         slopes = at.weight * at.deviance, at.weight * (1 - at.spread)
-        return sum(np.einsum("mdn,mn->md", *pair) for pair in zip(self, slopes, strict=True))
+        return np.sum([np.einsum("mdn,mn->md", *pair) for pair in zip(self, slopes, strict=True)], axis=0)
 
     def curvatures(self, at: Residuals) -> np.ndarray:
         """Each member's Gauss–Newton matrix. The log scale's part is its Fisher information once the scale fits."""
         weights = at.weight, at.weight * (1 + at.spread) * at.df / (at.df + 3)
-        return sum((part * weight[:, None]) @ part.mT for part, weight in zip(self, weights, strict=True))
+        return np.sum([(x * weight[:, None]) @ x.mT for x, weight in zip(self, weights, strict=True)], axis=0)
 
 
 class LeastSquares:
@@ -177,7 +177,7 @@ class LeastSquares:
         gradient = jax.grad(lambda free: jax.core.eval_jaxpr(needed, traced.consts, free)[0])
         return gradient(free), jax.jacfwd(gradient)(free)
 
-    def _run(self, free: Array, seed: Array | int, data: Data) -> tuple[Array, Array, Array]:
+    def _run(self, free: Array, seed: Array | int, data: Data) -> tuple[Array, Any, Any]:
         """The residuals' four arrays, the log density of the other terms, and the whole log density."""
 
         def keep(scorer: Scorer) -> tuple[dict[str, Array], Array, Array]:

@@ -119,7 +119,7 @@ class Track:
         last = self[-max(2, np.sum(self.time >= self.time[-1] - seconds)) :]
         time, rotations = last.time - last.time[-1], Rotation.from_quat(last.pose[:, 3:], scalar_first=True)
         lines = [
-            last.pose[:, :3] - np.outer(time**2 / 2, acceleration),
+            last.pose[:, :3] - np.outer(time**2 / 2, np.asarray(acceleration)),
             (rotations * rotations[-1].inv()).as_rotvec(),
             np.unwrap(last.coordinates[:, 7:], axis=0),
         ]
