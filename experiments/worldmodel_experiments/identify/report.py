@@ -5,7 +5,6 @@ from typing import Any
 import numpy as np
 import numpyro.distributions as dist
 from matplotlib.figure import Figure
-from scipy.sparse.csgraph import connected_components
 
 import worldmodel as wm
 from worldmodel.recordings import Log, to_csv
@@ -43,9 +42,8 @@ def parameters(priors: dict[str, Any], draws: dict[str, np.ndarray]) -> tuple[li
     # Each is a share of the prior's deviation. `alone` is what would be left if all the other values were known.
     left, alone = np.diag(covariance) ** 0.5, np.diag(np.linalg.pinv(covariance)) ** -0.5
     tied = (left > 0.3) & (alone < left / 3)
-    _, groups = connected_components((abs(covariance) > 0.3 * np.outer(left, left)) & np.outer(tied, tied))
     lists = [("The logs pin down", left <= 0.3), ("They say little or nothing of", (left > 0.3) & ~tied)]
-    lists += [("They cannot tell apart", groups == x) for x in {*groups[tied]}]
+    lists += [("They fix only combinations of these values, which they cannot tell apart", tied)]
     notes = [f"{words}: {', '.join(np.array(names)[which])}." for words, which in lists if which.any()]
 
     figure = Figure(figsize=(7, 1 + 0.18 * len(names)), layout="constrained")
