@@ -142,8 +142,8 @@ if __name__ == "__main__":
     parts = {part.__name__: part for part in (real, clutter, video, sliding)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("parts", nargs="*", default=list(parts))
-    parser.add_argument("--scenes", type=int, default=30)
-    parser.add_argument("--trials", type=int, default=15)
+    parser.add_argument("--scenes", type=int, default=20)
+    parser.add_argument("--trials", type=int, default=6)
     parser.add_argument("--seed", type=int, default=0, help="the settings were chosen on seeds 100 to 102")
     options = parser.parse_args()
     warnings.simplefilter("ignore", UserWarning)

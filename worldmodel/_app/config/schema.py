@@ -104,9 +104,7 @@ class ModelSection(Section):
     floor: bool = True
 
     def build(self, bodies: list[Body]) -> World:
-        if bodies:
-            raise ValueError("a world loaded from a model has the model's bodies: leave `bodies` out")
-        return World.load(self.model, dt=self.dt, floor=self.floor)
+        return World.load(self.model, dt=self.dt, floor=self.floor, bodies=bodies)
 
 
 class _CameraSection(Section):
