@@ -7,7 +7,6 @@ from typing import Any, Protocol, runtime_checkable
 
 from jaxtyping import Array
 
-from ._gradients import NUTS
 from ._posterior import Posterior
 from ._problem import Problem
 from ._progress import showing
@@ -36,8 +35,8 @@ def infer(
         episode: Any NumPyro model.
         observed: Values by site name. For a site in a rollout, give its first rows: only that many steps are
             run. A NaN, or a masked entry of a NumPy masked array, was not observed.
-        method: `SMC()`, which is the default, `NUTS()`, `SVI()`, `Amortized()`, a `PosteriorNetwork`, or
-            any other `Method`.
+        method: `SMC()`, which is the default, `NUTS()`, `SVI()`, `Laplace()`, `Grid()`, `Amortized()`, a
+            `PosteriorNetwork`, or any other `Method`.
         key: The same key gives the same result.
         args: The episode's arguments, as for `simulate`.
         progress: Whether to show a progress bar. By default, only on a terminal and in a notebook.
@@ -67,8 +66,6 @@ def solve(problem: Problem, method: Method, key: Array) -> Posterior:
     if not isinstance(posterior, Posterior):
         raise TypeError(f"the method {name} must return Posterior(draws), not a {type(posterior).__name__}")
     posterior = posterior._completed(problem, name)
-    if isinstance(function, NUTS):
-        posterior.diagnostics["chains"] = function.chains
     for warning in posterior.diagnostics["warnings"]:
         warnings.warn(warning, stacklevel=3)
     return posterior

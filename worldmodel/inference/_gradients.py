@@ -250,6 +250,7 @@ def _chain_diagnostics(
         )
     return {
         "method": "NUTS",
+        "chains": len(diverged),
         "effective_size": effective,
         "distinct": distinct,
         "acceptance": float(acceptance.mean()),
