@@ -71,7 +71,7 @@ class RestingPose(Distribution):
         high: Any,
         *,
         support: ArrayLike | None = None,
-        resting: float = 0.5,
+        resting: float = 0.8,
     ) -> None:
         batch = () if isinstance(body, Body) else (len(_listed(body)),)
         self.anywhere = UniformPose(low, high)
@@ -104,7 +104,7 @@ class RestingPose(Distribution):
         points = turn.inv().apply((points if len(points) else np.zeros((1, 3))) - origin)
         low, high = np.quantile(points, (0.002, 0.998), axis=0)
         support = poses.compose(np.array(camera.pose), np.append(origin, turn.as_quat(scalar_first=True)))
-        return cls(body, low - diameter, high + diameter, support=support, resting=0.5 if len(planes) else 0)
+        return cls(body, low - diameter, high + diameter, support=support, resting=0.8 if len(planes) else 0)
 
     def sample(self, key: Any, sample_shape: tuple[int, ...] = ()) -> Array:
         shape, keys = sample_shape + self.batch_shape, jax.random.split(key, 4)

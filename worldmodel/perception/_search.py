@@ -25,7 +25,7 @@ NEAR_SHIFT, NEAR_TURN = 1.0, 0.6  # diameters and radians about an expected pose
 # now and then, as a rival far away could still outweigh it.
 PLAUSIBLE, CONVINCING, SECOND_LOOKS = 12.0, 23.0, 0.05
 TRIES = 24  # in each round of a climb
-NEGLIGIBLE = 6.0  # in log ratio, behind the best
+NEGLIGIBLE = 11.0  # in log ratio behind the best, which is more than a prior for resting makes up for
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,7 @@ class PoseSearch:
         to_world = np.linalg.inv(sought.world)
         roots = np.kron(np.eye(2), to_world[:3, :3]) @ spreads(target, seen, poses[kept])
         return Modes(
-            to_world @ poses[kept], target.center, roots, np.exp((scores[kept] - scores.max(initial=0)) / 2)
+            to_world @ poses[kept], target.center, roots, np.exp((scores[kept] - scores.max(initial=0)) / 5)
         )
 
 
