@@ -12,6 +12,7 @@ from scipy.spatial.transform import Rotation
 import worldmodel as wm
 from worldmodel_renderers import tessellate
 from worldmodel_renderers._raster import Raster
+from worldmodel_renderers.shapes._base import Mesh, decimate
 
 UPRIGHT = (1, 0, 0, 0)
 CHANNELS = ("depth", "segmentation", "normals", "rgb")
@@ -217,6 +218,15 @@ def test_a_level_of_detail_keeps_the_shape_and_its_colours(mesh_body):
     assert 1500 < seen[1] <= 2000
     assert np.quantile(abs(frames[0].depth - frames[1].depth), 0.95) < 2e-3
     assert np.quantile(abs(frames[0].rgb.astype(int) - frames[1].rgb), 0.95) <= 5
+
+
+@pytest.mark.parametrize("limit", [100, 400])
+def test_simplifying_keeps_the_shape_of_a_turned_part(limit):
+    profile = [(0, 0), (0.24, 0), (0.24, 0.55), (0.07, 0.7), (0.07, 1), (0, 1)]
+    bottle = trimesh.creation.revolve(profile, sections=32).subdivide()
+    simple = decimate(Mesh(np.float32(bottle.vertices), np.int32(bottle.faces), True), limit)
+    assert len(simple.faces) < 0.6 * len(bottle.faces)
+    assert trimesh.Trimesh(simple.vertices, simple.faces).volume == pytest.approx(bottle.volume, rel=0.05)
 
 
 def test_tessellated_shapes_are_closed_and_have_the_right_volume(world):

@@ -167,7 +167,7 @@ def vertex_colors(mesh: Mesh) -> np.ndarray | None:
 
 
 def decimate(shape: Shape, triangles: int) -> Shape:
-    """A mesh with about that many triangles at most, by quadric edge collapse. Other shapes are left alone.
+    """A mesh with at most that many triangles if its shape allows, by quadric edge collapse. Others are left alone.
 
     Collapsing edges breaks a UV map, so the copy has vertex colours in place of a texture.
     """
@@ -179,9 +179,17 @@ def decimate(shape: Shape, triangles: int) -> Shape:
     # Weld the seams, which would otherwise open. The library's error bounds assume a size near 1.
     welded, index = np.unique(shape.vertices.astype(float), axis=0, return_inverse=True)
     size = np.ptp(welded, axis=0).max()
-    vertices, faces = fast_simplification.simplify(
-        welded / size, index.ravel()[shape.faces], target_count=max(triangles, 4)
-    )
+    whole, wanted = (welded / size, index.ravel()[shape.faces]), max(triangles, 4)
+    vertices, faces = fast_simplification.simplify(*whole, target_count=wanted, agg=3)
+    # Each half step allows ten times the error. Among long, thin triangles the library finds few edges to collapse,
+    # and would go on to ruin the shape.
+    for aggression in np.arange(3.5, 7.5, 0.5):
+        if len(faces) <= wanted:
+            break
+        coarser = fast_simplification.simplify(*whole, target_count=wanted, agg=aggression)
+        if len(coarser[1]) > max(wanted, 0.8 * len(faces)):
+            break
+        vertices, faces = coarser
     vertices *= size
 
     if (colors := vertex_colors(shape)) is not None:
