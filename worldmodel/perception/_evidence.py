@@ -47,6 +47,7 @@ MATCH, HIDDEN, CONFLICT, CONFLICT_AT_EDGE = 2.3, 0.8, 0.08, 0.25
 SURFACE, ENDS, CARRIES_ON, CONTRAST, RESOLUTION = range(5)
 WEIGHTS = np.array([1.0, 1.8, -2.5, 0.8, 0.0])
 
+BARE_OUTLINE = 8.0  # the most by which ENDS may exceed SURFACE, since any lump of about the right size ends
 USUAL_CONTRAST = 0.4  # of a wrong pose that fits the depth
 MOST_SAMPLES, COLOR_SAMPLES = 2048, 256
 NO_RGB = np.zeros((0, 0, 0, 3), np.uint8)
@@ -89,7 +90,9 @@ def tally(
 
 def log_ratios(sums: np.ndarray) -> np.ndarray:
     """For each image, from its `tally`."""
-    bodies, scores = sums[:, :-1], sums[:, :-1] @ WEIGHTS
+    bodies = sums[:, :-1]
+    unsupported = np.maximum(bodies[..., ENDS] - bodies[..., SURFACE].clip(0) - BARE_OUTLINE, 0)
+    scores = bodies @ WEIGHTS - WEIGHTS[ENDS] * unsupported
     each = np.interp(scores, KNOTS, LEVELS) + SLOPE * (scores - scores.clip(KNOTS[0], KNOTS[-1]))
     total: np.ndarray = (bodies[..., RESOLUTION] * each).sum(axis=1) + SLOPE * sums[:, -1, SURFACE]
     return total

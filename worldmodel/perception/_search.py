@@ -21,6 +21,9 @@ from ._templates import Templates, anchors_in
 
 GUESSES, NEAR_GUESSES = 6000, 16
 NEAR_SHIFT, NEAR_TURN = 1.0, 0.6  # diameters and radians about an expected pose, where it is looked for first
+NEAR_REACHES = 0.12, 0.08, 0.06, 0.05
+# A body that has moved by fewer diameters than the first is matched to templates only in the second's share of frames.
+STEADY, WIDER_LOOKS = 0.15, 0.15
 # Log ratios of a pose near the expected one. Below the first, the whole frame is searched too. Below the second, it is
 # now and then, as a rival far away could still outweigh it.
 PLAUSIBLE, CONVINCING, SECOND_LOOKS = 12.0, 23.0, 0.05
@@ -88,10 +91,16 @@ def _near(
     if not np.median(distances) < 1.5 * target.diameter:
         return np.zeros((0, 4, 4)), np.zeros(0)
     seeds = last[:2] if len(last) else expected[distances.argsort()[:4]]
+    fitted = aligned(target, seen, seeds, NEAR_REACHES, 200)
+    poses = np.concatenate([seeds, fitted])
+    moved = np.linalg.norm((fitted - seeds)[:, :3, 3], axis=1).max() / target.diameter
+    if len(last) and moved < STEADY and rng.random() > WIDER_LOOKS:
+        scores = target.log_ratios(seen, poses)
+        if scores.max() > PLAUSIBLE:
+            return _climbed(target, seen, poses[[scores.argmax()]], (1.5,), rng)
     anchors = anchors_in(seen, target, center, NEAR_SHIFT * target.diameter)
     guesses = templates.near(seeds, NEAR_TURN).match(target, seen, anchors, NEAR_GUESSES)
-    poses = aligned(target, seen, np.concatenate([seeds, guesses]), (0.12, 0.08, 0.06, 0.05), 200)
-    poses = np.concatenate([seeds, poses])
+    poses = np.concatenate([poses, aligned(target, seen, guesses, NEAR_REACHES, 200)])
     return _climbed(target, seen, poses[[target.log_ratios(seen, poses, rough=True).argmax()]], (2, 1.3), rng)
 
 

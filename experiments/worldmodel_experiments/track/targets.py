@@ -16,9 +16,7 @@ from worldmodel.recordings import BopImage
 
 from ..bop import Estimate, Objects, alone, read_frame, reduced
 
-METHOD = wm.SMC(
-    64, moves=0, lag=1, retries=0
-)  # it searches each frame, so the particles need only be weighed
+METHOD = wm.SMC(32, moves=0, lag=1, retries=0)  # it searches each frame, so particles need only be weighed
 PIXELS, ANIMATED, MOST_FRAMES = 35_000, 150, 100_000
 
 

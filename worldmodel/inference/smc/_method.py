@@ -50,7 +50,7 @@ KERNELS = (
 )
 MAX_PARTICLES = 10_000_000
 MAX_RETRIES = 20
-SMALLEST_ISLAND = 32
+SMALLEST_ISLAND = 32  # from which moves can be tuned
 # The autocorrelations at which moves stop, after a stage and at the end. Images are costly, so they get fewer moves.
 IMAGE_CORRELATIONS, CORRELATIONS = (0.4, 0.2), (0.1, 0.03)
 CHUNK_NUMBERS = 2**18  # observed numbers in one step of one chunk
@@ -193,7 +193,7 @@ class SMC:
         ahead = problem.steps if at_once else min(length, 1)
         chunk = max(2 ** int(math.log2(max(1, CHUNK_NUMBERS / max(_numbers(problem), 1)))), SMALLEST_ISLAND)
         unit = chunk if count > chunk else GROUPS
-        count = unit * math.ceil(max(count, SMALLEST_ISLAND) / unit)
+        count = unit * math.ceil(max(count, SMALLEST_ISLAND * (self.moves > 0)) / unit)
         seeded = structure.hidden or any(
             seen.seen is not None for seen in (data.static | data.series).values()
         )

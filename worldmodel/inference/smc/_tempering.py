@@ -60,6 +60,8 @@ def _next_temperature(state: State, gains: Array, end: Array) -> Array:
     wanted = jnp.log(jnp.isfinite(gains).sum()) + np.log(EFFECTIVE_SHARE) / jnp.sqrt(state.task.effort)
     most = jnp.log(end - state.temperature)
     least = jnp.minimum(most, jnp.log(jnp.maximum(2e-6 * state.temperature, 1e-30)))  # that float32 can add
+    # With no moves between them, more stages would only add the noise of their resampling.
+    least = jnp.where((state.task.moves == 0) | (state.stage >= MAX_STAGES), most, least)
     log_rise = dichotomy(lambda log_rise: log_ess(jnp.exp(log_rise) * gains) - wanted, least, most, 1e-2, 30)
-    log_rise = jnp.where(state.stage >= MAX_STAGES, most, jnp.where(jnp.isnan(log_rise), least, log_rise))
+    log_rise = jnp.where(jnp.isnan(log_rise), least, log_rise)
     return jnp.where(log_rise == most, end, jnp.minimum(state.temperature + jnp.exp(log_rise), end))
