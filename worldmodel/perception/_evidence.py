@@ -47,7 +47,7 @@ MATCH, HIDDEN, CONFLICT, CONFLICT_AT_EDGE = 2.3, 0.8, 0.08, 0.25
 SURFACE, ENDS, CARRIES_ON, CONTRAST, RESOLUTION = range(5)
 WEIGHTS = np.array([1.0, 1.8, -2.5, 0.8, 0.0])
 
-BARE_OUTLINE = 8.0  # the most by which ENDS may exceed SURFACE, since any lump of about the right size ends
+BARE_OUTLINE = 12.0  # the most by which ENDS may exceed SURFACE, since any lump of about the right size ends
 USUAL_CONTRAST = 0.4  # of a wrong pose that fits the depth
 MOST_SAMPLES, COLOR_SAMPLES = 2048, 256
 NO_RGB = np.zeros((0, 0, 0, 3), np.uint8)

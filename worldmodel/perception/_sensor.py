@@ -12,7 +12,7 @@ from numpyro.distributions import Distribution, constraints
 
 from .._distributions import DepthNoise
 from .._geometry.scene import Scene
-from .._render import Renderer
+from .._render import Light, Renderer
 from .._runtime import checks
 from .._runtime.host import HostFunction, host_function
 from ._evidence import NO_RGB, log_ratios, tally
@@ -34,7 +34,7 @@ class SensorNoise(Distribution):
     Args:
         render: A renderer with the channels "depth" and "segmentation". With "rgb" too, bodies' hues are compared.
         sigma, blur: Only for samples: the noise at one metre, and how many pixels share an error.
-        **view: Go to `render`, as `camera_pose` and `light` do.
+        **view: Go to `render`, as `camera_pose` and `light` do. Without a `light`, colours are not shaded.
     """
 
     pytree_data_fields = ("depth", "labels", "rgb", "lens", "sizes", "colors", "colored", "faults")
@@ -58,6 +58,8 @@ class SensorNoise(Distribution):
         for name, value in ("sigma", sigma), ("blur", blur):
             if isinstance(value, int | float):
                 checks.positive(f"{name} of SensorNoise", value)
+        if "rgb" in render.channels:  # shading from a light that is not the real one would turn hues grey
+            view.setdefault("light", Light(color=0.0, ambient=1.0))
         frame, camera, bodies = render(scene, **view), render.camera, render.world.bodies
         if render._size != (camera.height, camera.width):
             raise ValueError("SensorNoise needs the camera's whole image, and this renderer draws a window")
