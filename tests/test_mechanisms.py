@@ -26,6 +26,13 @@ def test_the_priors_medians_are_the_files_own_values(world):
         wm.mechanisms.priors(world, ["armatur"])
 
 
+def test_a_servos_armature_sets_the_scale_of_its_unknown_damping(tmp_path):
+    body = "<body><joint name='j' armature='0.1'/><geom size='0.01' mass='0.02'/></body>"
+    (tmp_path / "servo.xml").write_text(f"<mujoco><worldbody>{body}</worldbody></mujoco>")
+    prior = wm.mechanisms.priors(wm.World.load(tmp_path / "servo.xml", floor=False))["j.joint_damping"]
+    assert np.exp(prior.loc) == pytest.approx(0.1, rel=1e-3)
+
+
 def test_a_flexible_hinge_bends_across_its_axis_midway_between_the_links(world):
     model = mujoco.MjModel.from_xml_string(wm.mechanisms.flexible(world, 0.004).to_mjcf())
     assert (model.opt.timestep, *model.geom_solref[-1]) == pytest.approx((0.002, 0.004, 1))

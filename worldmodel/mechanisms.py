@@ -44,11 +44,8 @@ def priors(world: World, fields: Sequence[str] = FIELDS[:-1]) -> dict[str, dist.
 
     found: dict[tuple[str, str], dist.Distribution] = {}
     for link in np.flatnonzero(moved.any(axis=0)):
-        name, center, moments = (
-            world.names[link],
-            own.center_of_mass[link],
-            own.inertia[link] / own.mass[link],
-        )
+        name, center = world.names[link], own.center_of_mass[link]
+        moments = own.inertia[link] / own.mass[link]
         variances = np.maximum(moments.sum() / 2 - moments, 1e-3 * moments.sum())
         size = np.linalg.norm(center) + np.sqrt(variances.sum())
         found[name, "mass"] = dist.LogNormal(np.log(own.mass[link]), 0.5)
@@ -57,8 +54,8 @@ def priors(world: World, fields: Sequence[str] = FIELDS[:-1]) -> dict[str, dist.
     for index, joint in enumerate(joints):
         if len(inertia := moved[joint.velocities]) == 1:
             for field, guess in JOINT_GUESSES.items():
-                value = getattr(own, field)[index]
-                median, spread = (value, 1.0) if value > 0 else (guess * inertia.sum(), 2.0)
+                value, total = getattr(own, field)[index], inertia.sum() + own.armature[index]
+                median, spread = (value, 1.0) if value > 0 else (guess * total, 2.0)
                 found[joint.name, field] = dist.LogNormal(np.log(median), spread)
     for name, gain in zip(world.actuator_names, own.gain, strict=True):
         if gain > 0:
@@ -93,9 +90,8 @@ def flexible(world: World, impact: float = 0.002) -> World:
     _joints(world)
     impact, own = checks.positive("impact", impact), jax.device_get(world.scene())
     model = ElementTree.fromstring(world.to_mjcf())
-    model[:] = [
-        section for section in model if section.tag not in ("keyframe", "custom")
-    ]  # sized for fewer joints
+    # Those two sections are sized for fewer joints.
+    model[:] = [section for section in model if section.tag not in ("keyframe", "custom")]
     ElementTree.SubElement(model, "option", timestep=str(impact / 2))
     for contact in (*model.iter("geom"), *model.iter("pair")):
         contact.set("solref", f"{impact} 1")
@@ -105,19 +101,15 @@ def flexible(world: World, impact: float = 0.002) -> World:
         if hinge.get("type", "hinge") != "hinge":
             continue
         axis, point = _numbers(hinge, "axis", "0 0 1"), _numbers(hinge, "pos", "0 0 0")
-        parent = pose.inverse(np.append(_numbers(link, "pos", "0 0 0"), _numbers(link, "quat", "1 0 0 0")))[
-            :3
-        ]
-        point += axis * (axis @ (np.asarray(parent) / 2 - point))
+        parent = pose.inverse(np.append(_numbers(link, "pos", "0 0 0"), _numbers(link, "quat", "1 0 0 0")))
+        point += axis * (axis @ (np.asarray(parent[:3]) / 2 - point))
         index = world.names.index(link.get("name")) if link.get("name") in world.names else -1
         springs = [("hinge", each, own.inertia[index].mean(), BENDING) for each in null_space([axis]).T]
         springs += [("slide", each, own.mass[index] / 4, SHEAR) for each in np.eye(3)]
         for count, (kind, direction, inertia, frequency) in enumerate(springs):
             numbers = {"axis": direction, "pos": point, "stiffness": inertia * (frequency / impact) ** 2}
             numbers["damping"] = 2 * DAMPING_RATIO * inertia * frequency / impact
-            numbers |= dict.fromkeys(
-                ("frictionloss", "armature", "ref", "springref"), 0
-            )  # whatever the defaults
+            numbers |= dict.fromkeys(("frictionloss", "armature", "ref", "springref"), 0)  # despite defaults
             texts = {key: " ".join(map(str, np.ravel(value))) for key, value in numbers.items()}
             name = f"{hinge.get('name', number)} flex {count}"
             ElementTree.SubElement(link, "joint", texts, name=name, type=kind, limited="false")

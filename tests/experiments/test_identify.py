@@ -1,10 +1,13 @@
 """The truth is a cart-pole that C MuJoCo runs by itself, and the model that is given is off by factors of two."""
 
 import csv
+from types import SimpleNamespace
 
 import mujoco
 import numpy as np
 import pytest
+
+from worldmodel_experiments.identify.report import misfits
 
 CART_POLE = """
 <mujoco>
@@ -69,7 +72,16 @@ def test_a_cart_pole_is_identified_from_noisy_wrapped_irregular_logs(experiment,
     assert found["slider.joint_damping"][2] > 1.99
     assert found["cart.center_of_mass.y"][3] > 0.9
     report = (tmp_path / "out/report.html").read_text()
+    assert "above the logs" not in report
     assert "pole.mass" in report.partition("cannot tell apart")[2].partition("</p>")[0]
+
+
+def test_a_joint_that_fits_worse_than_its_noise_is_named():
+    time = np.arange(0, 5, 0.01)
+    position = np.random.default_rng(0).normal(np.sin(time)[:, None], 0.001, (len(time), 2))
+    world, logs = SimpleNamespace(joint_names=("good", "poor")), [SimpleNamespace(position=position)]
+    (note,) = misfits(world, logs, np.array([0.001, 0.003]))
+    assert "noise in poor (3×)." in note
 
 
 def test_a_model_that_floats_is_refused(refusal, tmp_path):

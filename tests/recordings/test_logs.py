@@ -53,10 +53,9 @@ def test_units_are_converted(read):
 
 
 def test_only_times_and_joints_are_needed(read):
-    np.testing.assert_equal(
-        flat(read("t,slide,swing\n0,1,2\n1,,3")),
-        [[0, 1, 2, np.nan, np.nan, 0], [1, np.nan, 3, np.nan, np.nan, 0]],
-    )
+    with pytest.warns(UserWarning, match="control of motor, so it is 0"):
+        found = flat(read("t,slide,swing\n0,1,2\n1,,3"))
+    np.testing.assert_equal(found, [[0, 1, 2, np.nan, np.nan, 0], [1, np.nan, 3, np.nan, np.nan, 0]])
 
 
 @pytest.mark.parametrize("header", ["t,knee,knee", "t,knee,knee_control", "t,Knee (rad),Knee (N m)"])

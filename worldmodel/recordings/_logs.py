@@ -124,7 +124,7 @@ def read_logs(
     unread = [
         text for place, text in enumerate(table.header) if text and place not in (segment, *places.values())
     ]
-    if absent and (unread or len(absent) < len(actuators)):
+    if absent:
         remark = f" These columns are not read: {', '.join(unread)[:200]}." if unread else ""
         warnings.warn(
             f"{path} has no column for the control of {', '.join(absent)}, so it is 0.{remark}", stacklevel=2

@@ -60,14 +60,15 @@ def run(key: Array, method: Any, data: Data, fields: list[str], window: Time, se
     metrics, figure = report.predictions(world, firsts, paths, before)
     notes, chart, table = report.parameters(priors, posterior.draws)
     files = {"predictions.csv": to_csv(["segment", "t", *joints], rows), "parameters.csv": table}
+    joints_first = sorted(priors, key=lambda name: name.rpartition(".")[0] not in joints)
     return wm.Result(
         {"fitted_seconds": sum(np.ptp(each.time) for each in stretches), **metrics},
         posterior=posterior,
-        prior={name: jax.vmap(each.sample)(jax.random.split(key, 1000)) for name, each in priors.items()},
+        prior={name: jax.vmap(priors[name].sample)(jax.random.split(key, 1000)) for name in joints_first},
         truth=truth,
         figures={"Test segments, predicted from their first rows": figure, "What the logs pin down": chart},
         files=files | {"fitted.xml": world.to_mjcf(wm.mechanisms.scene(world, fitted))},
-        notes=notes,
+        notes=[*report.misfits(world, train, np.median(posterior.draws["noise"], axis=0)), *notes],
     )
 
 

@@ -31,18 +31,33 @@ def predictions(world: wm.World, logs: list[Log], after: list[Any], before: list
     return metrics, figure
 
 
+def misfits(world: wm.World, logs: list[Log], noise: np.ndarray) -> list[str]:
+    """Names the joints whose errors in the fit are well above their logs' scatter from one row to the next."""
+    jerks = np.vstack([np.diff(log.position, 3, axis=0) for log in logs])
+    scatter = np.nanmedian(abs(jerks), axis=0) / (0.6745 * np.sqrt(20)) + 1e-6
+    ratios = zip(world.joint_names, noise / scatter, strict=True)
+    poor = ", ".join(f"{name} ({ratio:.0f}×)" for name, ratio in ratios if ratio >= 2)
+    causes = "The model lacks something there or a prior is far off, so their values may be biased."
+    return [f"The fit's errors are well above the logs' noise in {poor}. {causes}"] if poor else []
+
+
 def parameters(priors: dict[str, Any], draws: dict[str, np.ndarray]) -> tuple[list[str], Figure, str]:
     """Sentences, a chart and a table of how far the logs narrow each value: alone, and with the others known."""
-    names, standard = [], []
+    names, standard, centers = [], [], []
     for name, prior in priors.items():
         names += [f"{name}.{axis}" for axis in "xyz"] if prior.batch_shape else [name]
-        numbers = np.log(draws[name]) if isinstance(prior, dist.LogNormal) else draws[name]
+        is_positive = isinstance(prior, dist.LogNormal)
+        numbers = np.log(draws[name]) if is_positive else draws[name]
+        centers.append(np.exp(prior.loc) if is_positive else prior.loc)
         standard.append((numbers - np.asarray(prior.loc)) / np.asarray(prior.scale))
     covariance = np.atleast_2d(np.cov(np.column_stack(standard).T))
     # Each is a share of the prior's deviation. `alone` is what would be left if all the other values were known.
     left, alone = np.diag(covariance) ** 0.5, np.diag(np.linalg.pinv(covariance)) ** -0.5
     tied = (left > 0.3) & (alone < left / 3)
-    lists = [("The logs pin down", left <= 0.3), ("They say little or nothing of", (left > 0.3) & ~tied)]
+    lists = [
+        ("The logs pin down", left <= 0.3),
+        ("They leave much of the prior's doubt in", (left > 0.3) & ~tied),
+    ]
     lists += [("They fix only combinations of these values, which they cannot tell apart", tied)]
     notes = [f"{words}: {', '.join(np.array(names)[which])}." for words, which in lists if which.any()]
 
@@ -54,5 +69,8 @@ def parameters(priors: dict[str, Any], draws: dict[str, np.ndarray]) -> tuple[li
     axes.set(xscale="log", xlabel="posterior deviation / prior deviation", ylim=(len(names), -1))
     figure.legend(loc="outside upper center", ncols=2)
     values = np.quantile(np.column_stack([draws[name] for name in priors]), [0.5, 0.05, 0.95], axis=0)
-    rows = dict(zip(names, np.c_[values.T, left], strict=True))
-    return notes, figure, to_csv(["name", "fitted", "5%", "95%", "share_of_prior"], rows)
+    rows = dict(zip(names, np.c_[values.T, left, np.hstack(centers)], strict=True))
+    notes.append(
+        "parameters.csv has the values. A gyration is the spread of a link's mass along an axis, in metres."
+    )
+    return notes, figure, to_csv(["name", "fitted", "5%", "95%", "share_of_prior", "prior"], rows)

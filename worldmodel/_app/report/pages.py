@@ -25,7 +25,11 @@ def run_page(title: str, result: Result, warnings: Sequence[str], config: str, d
         pictures.append(("Animation", plots.embed_animation(result.animation, dt)))
     if posterior is not None and result.prior:
         figure = plots.marginals(result.prior, posterior.draws, result.truth)
-        pictures.append(("Prior against posterior", plots.embed(figure)))
+        numbers = sum(posterior.draws[name][0].size for name in result.prior)
+        some = (
+            f", for the first {plots.MAX_PANELS} of {numbers} numbers" if numbers > plots.MAX_PANELS else ""
+        )
+        pictures.append((f"Prior against posterior{some}", plots.embed(figure)))
     pictures += [(caption, plots.embed(figure)) for caption, figure in result.figures.items()]
     own = [] if posterior is None else posterior.diagnostics.get("warnings", [])
     return _fill(
