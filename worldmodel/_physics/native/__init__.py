@@ -63,7 +63,8 @@ class NativeStep:
                     memory = np.empty(needed + ALIGNMENT, np.uint8)
                 else:
                     room *= 2
-            out[0][run] = motion
+            with np.errstate(over="ignore"):  # a sample that diverged may not fit in float32
+                out[0][run] = motion
         self._spare_memory.append((memory, room))
 
 
