@@ -14,5 +14,5 @@ data:
 
 parameters:
   tosses: 40      # simulated, if there is no data
-  ensemble: 32    # landings behind each prediction
+  ensemble: 64    # landings behind each prediction
   impact: 0.002   # the contacts' time constant, in seconds. MuJoCo's own is 0.02, which is like foam.

@@ -48,7 +48,7 @@ def run(
     method: Any,
     data: HingedData,
     tosses: Count = 40,
-    ensemble: Ensemble = 32,
+    ensemble: Ensemble = 64,
     impact: float = 0.002,
 ) -> wm.Result:
     """As for `cube_toss`. `impact` is the contacts' time constant, in seconds."""

@@ -43,16 +43,12 @@ class Tossed:
 
     world: wm.World
     priors: Mapping[str, dist.Distribution]
-    scene: Callable[
-        ..., wm.Scene
-    ]  # of the world, the values, and the keywords of `World.scene` that place it
+    scene: Callable[..., wm.Scene]  # of the world, the values, and the keywords that place it
     floor: Callable[[Values], Any]  # the height in a recording at which contacts begin
     length: float  # the unit of position errors
     reach: float  # from the tracked point to the farthest corner
     seconds: float  # of each landing that are fitted
-    noise: tuple[
-        float, float, float
-    ]  # between tosses that look alike: m/s, rad/s and a share of the friction
+    noise: tuple[float, float, float]  # between tosses: m/s, rad/s and a share of the friction
     joints: Mapping[str, str]  # the model's name for each column of a recording
 
     def keywords(self, state: Any, floor: Any = 0.0) -> dict[str, Any]:
@@ -141,11 +137,8 @@ def load(
         raise ValueError("data.test needs data.train, the tosses to fit on")
     files = [read_tracks(path, joints=list(tossed.joints)) for path in (data.train, data.test) if path]
     for path, tracks in zip((data.train, data.test), files, strict=False):
-        if (
-            not 0
-            < (height := np.median([track.pose[-1, 2] for track in tracks.values()]))
-            < 2.5 * tossed.reach
-        ):
+        height = np.median([track.pose[-1, 2] for track in tracks.values()])
+        if not 0 < height < 2.5 * tossed.reach:
             raise ValueError(
                 f"the tosses in {path} end at z = {height:.4g} m, but the object is {tossed.length:g} m long. "
                 "Check its size, and give positions in metres with z up from the table."
@@ -208,10 +201,9 @@ def study(
     fit_key, draw_key, predict_key, prior_key = jax.random.split(key, 4)
     tossed, posterior = fit(fit_key, tossed, train, method)
     steps = 1 + math.ceil(min(5, max(np.ptp(tossed.cut(track)[1].time) for track in train)) / tossed.world.dt)
-    medians, ends = predict(
-        predict_key, tossed, posterior.sample(draw_key, ensemble), [*test.values(), *train], steps
-    )
-    known = [(draws, track.pose[-1, :2]) for draws, track in zip(ends[len(test) :], train, strict=True)]
+    draws = posterior.sample(draw_key, ensemble)
+    medians, ends = predict(predict_key, tossed, draws, [*test.values(), *train], steps)
+    known = [(points, track.pose[-1, :2]) for points, track in zip(ends[len(test) :], train, strict=True)]
     regions = dict(zip(test, wm.queries.prediction_regions(ends[: len(test)], known), strict=True))
 
     paths, pairs = {}, {}
