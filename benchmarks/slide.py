@@ -68,7 +68,7 @@ def memory(options):
 
     episode = models.slide()
     depth = wm.simulate(handlers.substitute(episode, TRUTH), jax.random.key(0)[None])["depth"][0]
-    for particles in (128, 128, 2048):  # the first compiles
+    for particles in (128, 128, 2048, 2048):  # the first of each compiles
         Path("/proc/self/clear_refs").write_text("5")  # forgets the peak so far
         wm.infer(episode, {"depth": depth}, wm.SMC(particles, moves=1), key=jax.random.key(options.seed))
         frames = particles * depth.nbytes / 1e6
