@@ -4,7 +4,10 @@ UV := $(or $(shell command -v uv),.tools/bin/uv)
 RUN := $(UV) run --locked
 BENCHMARKS := episode unstack rendering physics invert tracking ragged scale slide sbibm leaks robots training perception
 
-.PHONY: demo test test-jax lint benchmarks gpu
+.PHONY: install demo test test-jax lint benchmarks gpu
+
+install: | $(UV)
+	$(UV) sync --locked
 
 demo: | $(UV)  ## Simulate a batch, and draw runs/demo/animation.gif and contact_sheet.png.
 	$(RUN) worldmodel simulate demo --episodes 256 --out runs/demo --overwrite
