@@ -4,7 +4,8 @@ Each body's image is cut into patches, about 40 of them whatever its distance, b
 the sensor are shared across a patch. The sum S of the patches' log ratios has three parts:
 
     surface    each patch's depth, normal and hue, against its being hidden, missing or seen through
-    outline    whether the measured surface ends where the body does, or carries on as a part of something else
+    outline    whether the measured surface ends where the body does, or carries on as a part of something else.
+               Its ends count up to BARE_OUTLINE more than the surface's sum, and no further
     contrast   how far the colours inside the outline are from those just outside, by Hellinger's distance
 
 S is a composite likelihood, so its magnitude must be adjusted, as in Ribatet, Cooley and Davison (2012), "Bayesian

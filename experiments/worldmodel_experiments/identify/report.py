@@ -33,6 +33,7 @@ def predictions(world: wm.World, logs: list[Log], after: list[Any], before: list
 
 def misfits(world: wm.World, logs: list[Log], noise: np.ndarray) -> list[str]:
     """Names the joints whose errors in the fit are well above their logs' scatter from one row to the next."""
+    # A third difference of white noise has 20 times its variance, and its median size is 0.6745 deviations.
     jerks = np.vstack([np.diff(log.position, 3, axis=0) for log in logs])
     scatter = np.nanmedian(abs(jerks), axis=0) / (0.6745 * np.sqrt(20)) + 1e-6
     ratios = zip(world.joint_names, noise / scatter, strict=True)
