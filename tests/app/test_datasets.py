@@ -72,6 +72,39 @@ def test_a_change_to_a_module_that_the_episode_imports_makes_another_data_set(ru
     assert "drift_settings.py has changed" in run(*SMALL).err
 
 
+ASSETS = {
+    "a.obj": "mtllib a.mtl\nusemtl paint\nv 0 0 0\nv .1 0 0\nv 0 .1 0\nv 0 0 .1\nf 1 3 2\nf 1 2 4\nf 1 4 3\nf 2 3 4\n",
+    "a.mtl": "newmtl paint\nKd 1 0 0\n",
+    "model.xml": '<mujoco><compiler meshdir="parts"/><include file="parts/link.xml"/></mujoco>',
+    "parts/link.xml": '<mujoco><asset><mesh file="b.obj"/></asset>'
+    '<worldbody><body name="a"><freejoint/><geom type="mesh" mesh="b"/></body></worldbody></mujoco>',
+    "robot.urdf": '<robot name="r"><link name="a"><visual><geometry><mesh filename="a.obj"/></geometry></visual>'
+    "</link></robot>",
+}
+
+
+@pytest.mark.parametrize(
+    ("scene", "assets"),
+    [
+        ("bodies: {a: {shape: mesh, path: a.obj}}", ["a.mtl"]),
+        ("world: {model: model.xml}", ["parts/link.xml", "parts/b.obj"]),
+        ("world: {model: robot.urdf, free_root: true}", ["a.obj", "a.mtl"]),
+    ],
+)
+def test_a_change_to_what_a_mesh_or_a_model_names_makes_another_data_set(run, scene, assets):
+    Path("parts").mkdir()
+    for name, text in ASSETS.items():
+        Path(name).write_text(text)
+    trimesh.creation.box((0.1, 0.1, 0.1)).export("parts/b.obj")
+    Path("c.yaml").write_text(f"episode: drift.py:episode\n{scene}")
+    command = "simulate", "c.yaml", *SMALL[2:]
+    assert run(*command).status == run(*command).status == 0
+    for path in map(Path, assets):
+        path.write_text((text := path.read_text()) + "\n")
+        assert f"{path} has changed" in run(*command).err
+        path.write_text(text)
+
+
 def test_a_folder_of_other_files_is_left_alone(run):
     Path("out").mkdir()
     Path("out/episodes-000000.h5").write_text("mine")

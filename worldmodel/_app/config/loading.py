@@ -18,6 +18,7 @@ from pydantic import ConfigDict, create_model
 from ..._geometry.camera import Camera
 from ..._render import renderer
 from ..._runtime import checks
+from ..._runtime.provenance import files_read
 from ..._runtime.yaml_text import KeyPath
 from ..._world import World
 from ..user_code import is_users
@@ -36,7 +37,8 @@ class LoadedConfig:
 
     Attributes:
         resolved: The config as plain data, with every default filled in and every path absolute.
-        files: The SHA-256 of each file that it names, and of the user's modules that its function imports.
+        files: The SHA-256 of each file that it names, of those that they name in turn, and of the user's modules
+            that its function imports.
         world: None if the function needs none.
     """
 
@@ -78,7 +80,9 @@ def build(source: Source, config: Stage, kind: str, supplied: Collection[str]) -
 
     world = None
     if config.bodies or {"world", "render"} & inspect.signature(function).parameters.keys():
-        world = _world(source, config)
+        with files_read() as assets:
+            world = _world(source, config)
+        paths += assets
     with source.errors_at("camera"):
         camera = config.camera.build()
 

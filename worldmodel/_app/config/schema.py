@@ -102,9 +102,12 @@ class ModelSection(Section):
     model: Path
     dt: Number = 0.04
     floor: bool = True
+    free_root: bool | None = None
 
     def build(self, bodies: list[Body]) -> World:
-        return World.load(self.model, dt=self.dt, floor=self.floor, bodies=bodies)
+        return World.load(
+            self.model, dt=self.dt, floor=self.floor, bodies=bodies, free_root=bool(self.free_root)
+        )
 
 
 class _CameraSection(Section):

@@ -15,6 +15,7 @@ from worldmodel_renderers.shapes import Mesh
 
 from ..._runtime import checks
 from ..._runtime.files import decode
+from ..._runtime.provenance import note_read
 from .dae import read_dae
 from .gltf import read_gltf
 from .obj import read_obj
@@ -99,6 +100,7 @@ def read_parts(path: Path) -> tuple[list[Part], list[str]]:
     if kind not in READERS:
         raise ValueError(f"{path} is not a kind of mesh file that can be read: use {', '.join(READERS)}")
     _check_size(path, kind)
+    note_read([path])
 
     content, side_files = path.read_bytes(), SideFiles(path)
     if content.startswith(b"version https://git-lfs"):

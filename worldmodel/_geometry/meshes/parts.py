@@ -12,6 +12,8 @@ import numpy as np
 import trimesh
 from PIL import Image
 
+from ..._runtime.provenance import note_read
+
 ATLAS_SIDE = 2048
 UNCOLORED = 0.7  # the grey of a part without colours, in a mesh whose other parts have some
 
@@ -50,9 +52,14 @@ class SideFiles(trimesh.resolvers.FilePathResolver):
         ]
         for candidate in (name, written.as_posix(), *alike):
             try:
-                return super().get(candidate)
+                content = super().get(candidate)
             except (OSError, ValueError):
                 continue
+            # The two places in which trimesh looks.
+            note_read(
+                Path(self.parent, each) for each in (candidate.strip().lstrip("/"), Path(candidate).name)
+            )
+            return content
         self.missing.append(name)
         raise FileNotFoundError(f"it needs {name!r}, which is missing")
 

@@ -1,7 +1,7 @@
 """Reads an MJCF or URDF file into a MuJoCo model, with a floor and the bodies that stand beside it."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -16,7 +16,8 @@ from worldmodel_renderers.shapes._base import tessellate
 from ..._geometry.bodies import Body, Collider, Hull
 from ..._geometry.meshes.parts import Part
 from ..._runtime import checks
-from ..._runtime.files import read_text
+from ..._runtime.files import decode, read_text
+from ..._runtime.provenance import note_read
 from .links import Geom, ground_geoms, link_bodies
 from .urdf import read_urdf
 
@@ -192,6 +193,7 @@ def _read(path: Path, free_root: bool) -> tuple[mujoco.MjSpec, dict[str, list[Pa
     if free_root:
         raise ValueError("free_root is for URDF files. In MJCF, give the body a <freejoint/>.")
     spec = _mjcf_spec(text, path.resolve())
+    note_read(_named_files(path.resolve()))
     if spec.compiler.fusestatic:
         spec.fuse_static()
     return spec, {}
@@ -208,6 +210,22 @@ def _mjcf_spec(text: str, path: Path) -> mujoco.MjSpec:
     spec = mujoco.MjSpec.from_string(re.sub(r"""(<include\s+file\s*=\s*)(["'])(.*?)\2""", whole_path, text))
     spec.modelfiledir = f"{path.parent}/"
     return spec
+
+
+def _named_files(path: Path) -> Iterator[Path]:
+    """Wherever MuJoCo may look for an MJCF's includes and assets, since it does not say which files it read."""
+    models, names, folders = [path], set[str](), {""}
+    for model in models:
+        text = re.sub(r"(?s)<!--.*?-->", "", decode(model.read_bytes()))
+        for key, _, value in re.findall(
+            r"""\b(file[a-z]*|(?:mesh|texture|asset)dir)\s*=\s*(["'])(.*?)\2""", text
+        ):
+            (names if key.startswith("file") else folders).add(unescape(value))
+        found = {
+            (each.parent / folder / name).resolve() for each in models for folder in folders for name in names
+        }
+        models += sorted(file for file in found - {*models} if file.suffix == ".xml" and file.is_file())
+    yield from sorted(found)
 
 
 def _prepare_start(spec: mujoco.MjSpec, free_root: bool) -> None:

@@ -19,6 +19,7 @@ from ..._geometry.bodies.hulls import exact_hull
 from ..._geometry.meshes import TURN_TO_Z_UP, read_parts
 from ..._geometry.meshes.parts import Part
 from ..._runtime import checks
+from ..._runtime.provenance import note_read
 from .links import HIDDEN_GROUP
 
 # MuJoCo cannot move a link that has no mass. In kg, and in kg m².
@@ -154,6 +155,7 @@ def _painted(part: Part, material: Element | None, meshes: _Meshes) -> Part:
         and texture is not None
         and (file := meshes.find(texture.get("filename", ""))).is_file()
     ):
+        note_read([file])
         return part._replace(texture=np.asarray(Image.open(file).convert("RGB")))
     color = material.find("color")
     return part if color is None else part._replace(tint=_numbers(color, "rgba", (1, 1, 1, 1))[:3])
