@@ -43,6 +43,7 @@ class Linkage(Physics, Protocol):
     Attributes:
         placed_by_pose: The bodies whose state is their pose: those that were added, and MuJoCo's mocap bodies.
         controls: The length of an action. An actuator can have several controls.
+        control_range: (controls, 2), which is NaN where the file sets none.
         start: The file's values for the fields of a scene that its bodies do not give.
     """
 
@@ -55,6 +56,7 @@ class Linkage(Physics, Protocol):
     actuator_names: tuple[str, ...]
     placed_by_pose: tuple[str, ...]
     controls: int
+    control_range: np.ndarray
     start: dict[str, np.ndarray]
 
     def place(self, scene: Scene, /) -> Scene:

@@ -179,10 +179,9 @@ def _number(name: str, value: Any) -> Array:
 
 
 def _default_bounds(world: World) -> tuple[np.ndarray, np.ndarray]:
-    linkage: Any = world._linkage
-    if linkage is not None:
-        model = linkage._file.own
-        return tuple(np.where(model.actuator_ctrllimited[:, None], model.actuator_ctrlrange, (-1, 1)).T)
+    if world._linkage is not None:
+        low, high = world._linkage.control_range.T
+        return np.nan_to_num(low, nan=-1), np.nan_to_num(high, nan=1)
     masses = [[body._default_mass] for body in world.bodies if body.actuated]
     weights = STANDARD_GRAVITY * np.array(masses)
     return -weights, weights

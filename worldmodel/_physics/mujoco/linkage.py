@@ -37,6 +37,7 @@ class MujocoLinkage:
         self.joints = tuple(self._joint(index) for index in range(own.njnt))
         self.actuator_names = tuple(name_of(own, "actuator", index) for index in range(own.nactuator))
         self.controls = own.nu
+        self.control_range = np.where(own.actuator_ctrllimited[:, None], own.actuator_ctrlrange, np.nan)
 
         mocap = file.model.body_mocapid[self._links]
         self._mocap = np.flatnonzero(mocap >= 0)[np.argsort(mocap[mocap >= 0])]
