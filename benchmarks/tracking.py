@@ -140,8 +140,8 @@ def track(record, method, rng):
     rows = []
     for depth in record["depth"]:
         live.update({"depth": depth})
-        draws = live.posterior().draws
-        rows.append(draws["pose"][:, -1])
+        draws = live.latest()
+        rows.append(draws["pose"])
     poses, rate = np.stack(rows, axis=1), len(rows) / (time.perf_counter() - start)
     found = np.array(
         [

@@ -2,6 +2,7 @@
 
 import _thread
 import signal
+import warnings
 from operator import itemgetter
 
 import jax
@@ -173,8 +174,40 @@ def test_a_lag_of_one_learns_a_parameter_at_a_constant_cost():
         errors.append((draws.mean() - weights @ ys * deviation**2) / deviation)
         widths.append(draws.std() / deviation)
         assert posterior.draws["idle"].std() == pytest.approx(12**-0.5, rel=0.25)
+        np.testing.assert_array_equal(live.latest()["push"], draws)
+        np.testing.assert_array_equal(live.latest()["noise"], posterior.draws["noise"][:, -1])
     assert np.abs(errors).max() < 1.5
     assert 0.85 < np.mean(widths) < 2  # a step says less without the steps after it
+
+
+def braking():
+    """Position shows a deceleration only over several steps, and only together with the kicks."""
+    slowing = numpyro.sample("slowing", dist.Normal().expand([4]).to_event(1))
+
+    def step(carry, t):
+        x, v = carry
+        v += jnp.where(t == 0, 20, 0.6) * numpyro.sample("kick", dist.Normal().expand([4]).to_event(1))
+        numpyro.sample("y", dist.Normal(x, 1.5).to_event(1))
+        return x + v - slowing / 2, v - slowing
+
+    wm.rollout(step, (jnp.zeros(4), jnp.zeros(4)), 14)
+
+
+@pytest.mark.optimized
+def test_a_long_lag_covers_a_parameter_or_with_one_move_warns():
+    truths, readings = map(wm.simulate(braking, jax.random.split(KEY, 8)).get, ("slowing", "y"))
+
+    def fitted(moves):
+        method = wm.SMC(128, moves=moves, lag=6, retries=0)
+        with warnings.catch_warnings(action="ignore"):
+            return [
+                wm.infer(braking, {"y": y}, method, key=jax.random.key(i)) for i, y in enumerate(readings)
+            ]
+
+    draws = np.stack([each.draws["slowing"] for each in fitted(8)], axis=1)
+    errors = (draws.mean(axis=0) - truths) / draws.std(axis=0)
+    assert 0.5 < np.sqrt(np.mean(errors**2)) < 1.4
+    assert "drifted apart in 'slowing'" in str([each.diagnostics["warnings"] for each in fitted(1)])
 
 
 def test_a_filter_shows_its_proposal_the_first_frame():

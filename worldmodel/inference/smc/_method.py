@@ -193,7 +193,7 @@ class SMC:
         ahead = problem.steps if at_once else min(length, 1)
         chunk = max(2 ** int(math.log2(max(1, CHUNK_NUMBERS / max(_numbers(problem), 1)))), SMALLEST_ISLAND)
         unit = chunk if count > chunk else GROUPS
-        count = unit * math.ceil(max(count, SMALLEST_ISLAND * (self.moves > 0)) / unit)
+        count = unit * math.ceil(max(count, SMALLEST_ISLAND * bool(self.moves or self.retries)) / unit)
         seeded = structure.hidden or any(
             seen.seen is not None for seen in (data.static | data.series).values()
         )
@@ -299,6 +299,16 @@ class Filter:
 
     def posterior(self) -> Posterior:
         """Given the frames so far."""
+        return self._posterior(whole=True)
+
+    def latest(self) -> dict[str, np.ndarray]:
+        """Draws of the static sites and of the newest step's. With a lag, the cost does not grow with the frames."""
+        posterior = self._posterior(whole=False)
+        return {
+            name: rows[:, -1] if name in posterior._looped else rows for name, rows in posterior.draws.items()
+        }
+
+    def _posterior(self, whole: bool) -> Posterior:
         if self._running is None:
             raise ValueError("the filter has had no frame yet: call update first")
         if not self._running[1].islands.lagged:  # with a lag, the frames so far are not run again
@@ -307,9 +317,9 @@ class Filter:
         islands = copy.copy(run.islands)
         if not islands.lagged:
             islands.advance(problem._data, problem.steps, final=True)
-        posterior = posterior_of(islands, problem, run.draws, run.frozen)
+        posterior = posterior_of(islands, problem, run.draws, run.frozen if whole else [])
         for warning in posterior.diagnostics["warnings"]:
-            warnings.warn(warning, stacklevel=2)
+            warnings.warn(warning, stacklevel=3)
         return posterior
 
     def _follow_episode(self) -> None:

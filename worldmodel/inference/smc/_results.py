@@ -15,6 +15,8 @@ from ._islands import Islands
 from ._space import parameter_sites
 from ._state import State
 
+DRIFTED = 2.0  # the deviation of the islands' means, over that within an island
+
 Rows = dict[str, np.ndarray]
 
 
@@ -81,7 +83,7 @@ def _diagnostics(islands: Islands, points: np.ndarray) -> dict[str, Any]:
         (len(np.unique(points[:, at], axis=0)) for at in columns if varies[at].any()), default=count
     )
     effective = count * np.mean([each.least_effective for each in counts]) / islands.runner.sampler.count
-    warnings = [*_misfit(islands), *_disagreement(islands)]
+    warnings = [*_misfit(islands), *_disagreement(islands), *_drifted(islands)]
     if distinct < 0.1 * count or (effective < 0.02 * count and not warnings):
         warnings.append(
             f"SMC collapsed: a site has {distinct} distinct values among {count} particles, and at worst "
@@ -117,6 +119,20 @@ def _disagreement(islands: Islands) -> list[str]:
     return [
         f"SMC's {islands.plan.islands} islands disagree about {about} after {islands.retries} retries, so this "
         "posterior may be wrong. Use more particles or retries, a proposal, or a likelihood that allows for more error."
+    ]
+
+
+def _drifted(islands: Islands) -> list[str]:
+    """With a lag, islands learn static parameters apart, and too few moves leave each sure of its own value."""
+    space = islands.runner.sampler.space
+    if not islands.runner.sampler.target.learns:
+        return []
+    values = np.array([island[-1].particles.point for island in islands.islands])[..., space.parameters]
+    apart = values.mean(axis=1).var(axis=0, ddof=1) > DRIFTED**2 * values.var(axis=1).mean(axis=0) + 1e-30
+    return [
+        f"SMC's islands have drifted apart in {space.name(int(at))}, so its spread is probably too small. "
+        "Use more moves or particles, or a shorter lag."
+        for at in np.flatnonzero(space.parameters)[apart][:1]
     ]
 
 

@@ -183,6 +183,8 @@ class Sampler:
         last = _is_last(state)
         most = task.moves * task.effort * jnp.where(last, FINAL_MOVES, 1)
         most *= jnp.where(self.target.lagged & (state.time <= space.window), START_MOVES, 1)
+        # A parameter can move only together with every step in the window, and spread that it loses is gone for good.
+        most *= jnp.where(self.target.learns & (state.time > 1), max(1, space.window - 2), 1)
         watched = active & (space.age <= 0) & (self.chart(state).free(space) | space.discrete | space.seeds)
         mean_square = (state.tuning.correlation**2 * watched[None]).sum() / (GROUPS * watched.sum().clip(1))
         enough = jnp.where(last, self._correlations[1], self._correlations[0]) ** task.effort
