@@ -7,7 +7,7 @@ bodies:
 
 world: {dt: 0.04}  # the time between frames
 camera: {eye: [0, -1.6, 1.1], target: [0, 0, 0.1], width: 96, height: 96, fov: 45}
-method: {name: SMC, particles: 128, moves: 5, lag: 3, retries: 0}
+method: {name: SMC, particles: 128, moves: 10, lag: 2, retries: 0}
 
 data:
   bop: null     # a BOP video, whose targets are then followed. It needs none of the other keys.
