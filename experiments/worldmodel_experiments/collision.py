@@ -70,9 +70,8 @@ def run(
     if len(world.bodies) != 2:
         raise ValueError(f"collision needs two bodies, not {len(world.bodies)}")
     args, collides = (world, render, watch + horizon, depth_noise), wm.queries.collides(world, *world.names)
-    keys, method_keys, prior_keys = map(
-        jax.random.split, jax.random.split(key, 3), (episodes, episodes, 1000)
-    )
+    sizes = episodes, episodes, 1000
+    keys, method_keys, prior_keys = map(jax.random.split, jax.random.split(key, 3), sizes)
     truths = wm.simulate(episode, keys, args)
 
     chances, means, warned = np.zeros(episodes), [], []

@@ -51,6 +51,5 @@ def run(
     # Rounded corners make a cube act smaller than it rests, so the floor is put where it rests at the right height.
     height = np.median([track.pose[-1, 2] for track in train])
     tossed = replace(tossed, floor=lambda values: height - values["size"] / 2)
-    return replace(
-        study(key, tossed, train, test, method, ensemble, render), truth={} if data.train else truth
-    )
+    result = study(key, tossed, train, test, method, ensemble, render)
+    return result if data.train else replace(result, truth=truth)

@@ -12,9 +12,9 @@ import numpyro
 from pydantic import Field, PositiveInt
 
 import worldmodel as wm
-from worldmodel.perception import RestingPose, SensorNoise
+from worldmodel.perception import Estimate, RestingPose, SensorNoise, outlined
 
-from .bop import Estimate, Objects, alone, depth_of, read_frame, reduced
+from .bop import Objects, alone, reduced, without
 from .bop.simulated import write_dataset
 
 METHOD = wm.SMC(256, moves=1, retries=0)  # it searches the frame by itself, so few moves are left to make
@@ -27,13 +27,19 @@ def episode(render: wm.Renderer, index: np.ndarray, prior: RestingPose, color: b
     numpyro.sample("frame", SensorNoise(render, alone(render.world, index, pose), color=color))
 
 
-def find(key: jax.Array, objects: Objects, number: int, frame: np.ndarray, camera: wm.Camera) -> wm.Posterior:
-    prior, color = RestingPose.seen_in(objects.bodies[number], frame, camera), frame.ndim == 3
-    args = objects.renderer(camera, color), np.array(objects.index[number]), prior, color
+def find(
+    key: jax.Array, objects: Objects, number: int, frame: np.ndarray, camera: wm.Camera
+) -> tuple[Estimate, wm.Posterior]:
+    prior, color = RestingPose.seen_in(objects.dataset.body(number), frame, camera), frame.ndim == 3
+    args = objects.renderer(camera, color), objects.index[number], prior, color
     try:
-        return wm.infer(episode, {"frame": frame}, METHOD, key=key, args=args, progress=False)
+        posterior = wm.infer(episode, {"frame": frame}, METHOD, key=key, args=args, progress=False)
     except wm.inference.InferenceError as error:  # its islands chose different poses, which halves the score
-        return error.posterior
+        posterior = error.posterior
+    found = objects.estimate(number, posterior.draws["pose"])
+    (guess,) = posterior.diagnostics["searched"]["pose"]
+    # If it probably does not show, the draws lie anywhere, and the search's best is the better guess.
+    return found._replace(pose=np.array(guess)) if guess and found.score < 0.15 else found, posterior
 
 
 @dataclass(frozen=True)
@@ -54,37 +60,31 @@ def run(
             return run(key, Data(Path(folder)), images=images)
 
     dataset = wm.recordings.read_bop(data.bop)
-    objects, found, figures, shown = Objects(dataset), [], dict[str, np.ndarray](), list[np.ndarray]()
+    objects, results, figures = Objects(dataset), wm.recordings.BopResults(dataset), dict[str, np.ndarray]()
     for image in dataset.images[:images]:
         start, camera, estimates = time.perf_counter(), reduced(image.camera), list[Estimate]()
-        frame = read_frame(image, camera)
+        frame = image.frame(camera)
         for number, count in image.targets.items():
             for instance in range(count):
                 key, own = jax.random.split(key)
-                rest = objects.without(frame, camera, estimates[len(estimates) - instance :])
-                posterior = find(own, objects, number, rest, camera)
-                estimate, (guess,) = (
-                    objects.estimate(number, posterior.draws["pose"]),
-                    posterior.diagnostics["searched"]["pose"],
-                )
-                # If it probably does not show, the draws lie anywhere, and the search's best is the better guess.
-                estimates.append(
-                    estimate._replace(pose=np.array(guess)) if guess and estimate.score < 0.15 else estimate
-                )
-        found.append((image, estimates, time.perf_counter() - start))
+                rest = without(frame, camera, estimates[len(estimates) - instance :])
+                estimate, posterior = find(own, objects, number, rest, camera)
+                estimates.append(estimate)
+        results.add(image, estimates, time.perf_counter() - start)
+        if not figures:
+            depth = np.atleast_3d(frame)[None, ..., -1]
+            drawn = np.ma.masked_equal([each.depth(camera) for each in estimates], 0).min(axis=0)
         if len(figures) < PICTURED:
-            scores = ", ".join(f"{each.score:.2f} for object {each.object_id}" for each in estimates)
-            figures[f"Scene {image.scene_id}, image {image.image_id}: {scores}"] = objects.outlined(
-                frame, camera, estimates
-            )
-            drawn = np.ma.masked_equal(objects.depth(camera, estimates), 0).min(axis=0)
-            shown = shown or [depth_of(frame)[None], np.where(drawn.mask, depth_of(frame), drawn)[None]]
+            scores = ", ".join(f"{each.score:.2f} for object {each.body.name}" for each in estimates)
+            caption = f"Scene {image.scene_id}, image {image.image_id}: {scores}"
+            figures[caption] = outlined(frame, camera, estimates)
 
-    metrics, files = objects.results(found)
-    notes = [
-        f"{metrics['confident']} of {metrics['targets']} objects were found with a score above one half.",
-        "The posterior is that of the last object.",
-    ]
     return wm.Result(
-        metrics, posterior=posterior, frames=(shown[0], shown[1]), figures=figures, files=files, notes=notes
+        metrics := results.metrics(),
+        posterior=posterior,
+        frames=(depth, np.where(drawn.mask, depth, drawn)),
+        figures=figures,
+        files=results.files(),
+        notes=f"{metrics['confident']} of {metrics['targets']} objects were found with a score above one half. "
+        "The posterior is that of the last object.",
     )

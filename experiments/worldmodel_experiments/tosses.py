@@ -18,6 +18,7 @@ from pydantic import Field
 from scipy.spatial.transform import Rotation
 
 import worldmodel as wm
+from worldmodel.queries import Region, median_angle, median_pose, prediction_regions
 from worldmodel.recordings import Track, read_tracks, to_csv
 
 Values = Mapping[str, Any]  # one for each of the priors' names
@@ -105,9 +106,8 @@ def landing(tossed: Tossed, values: Values, start: Array, steps: int) -> None:
     joints = np.array([6 + world.joint_names.index(name) for name in tossed.joints.values()], int)
 
     def step(scene: wm.Scene, t: Array) -> wm.Scene:
-        numpyro.deterministic(
-            "path", jnp.append(scene.pose[0].at[2].add(floor), scene.joint_position[joints])
-        )
+        pose = scene.pose[0].at[2].add(floor)
+        numpyro.deterministic("path", jnp.append(pose, scene.joint_position[joints]))
         grip, bounce = numpyro.sample("contact", dist.Normal(np.array([1.0, 0]), np.array([0.15, 0.05])))
         restitution = jnp.clip(first.restitution + bounce, 0, 1)
         return world.step(scene.replace(friction=friction * abs(grip), restitution=restitution))
@@ -118,9 +118,7 @@ def landing(tossed: Tossed, values: Values, start: Array, steps: int) -> None:
 def simulated(key: Array, tossed: Tossed, truth: Values, count: int) -> dict[str, Track]:
     """Tosses of 0.9 s, as a tracker would see them."""
     rng, joints = np.random.default_rng(np.asarray(jax.random.key_data(key))), len(tossed.joints)
-    poses = np.hstack(
-        [np.tile([0, 0, tossed.reach + 0.06], (count, 1)), Rotation.random(count, rng).as_quat()]
-    )
+    poses = np.insert(Rotation.random(count, rng).as_quat(), [0, 0, 0], [0, 0, tossed.reach + 0.06], axis=1)
     others = rng.normal(0, np.repeat([1, 0.7, 0, 4], [joints, 2, 1, 3 + joints]), (count, 6 + 2 * joints))
     time = np.arange(0, 0.9, tossed.world.dt)
     args = tossed, truth, np.hstack([poses, others]), len(time)
@@ -180,9 +178,7 @@ def predict(
         records = wm.simulate(landing, keys, args, in_axes=(None, 0, 0, None), chunk=128)
         for toss in range(len(some)):
             paths = records["path"][toss :: len(some)][~records["diverged"][toss :: len(some)]]
-            median = np.hstack(
-                [wm.queries.median_pose(paths[..., :7]), wm.queries.median_angle(paths[..., 7:])]
-            )
+            median = np.hstack([median_pose(paths[..., :7]), median_angle(paths[..., 7:])])
             medians.append(Track.of(tossed.world.dt * np.arange(steps), median))
             ends.append(paths[:, -1, :2])
     return medians, ends
@@ -204,7 +200,7 @@ def study(
     draws = posterior.sample(draw_key, ensemble)
     medians, ends = predict(predict_key, tossed, draws, [*test.values(), *train], steps)
     known = [(points, track.pose[-1, :2]) for points, track in zip(ends[len(test) :], train, strict=True)]
-    regions = dict(zip(test, wm.queries.prediction_regions(ends[: len(test)], known), strict=True))
+    regions = dict(zip(test, prediction_regions(ends[: len(test)], known), strict=True))
 
     paths, pairs = {}, {}
     for (name, track), median in zip(test.items(), medians, strict=False):
@@ -215,12 +211,8 @@ def study(
         joints = np.angle(np.exp(1j * path.coordinates[:, 7:]))
         paths[name] = np.column_stack([path.time, path.pose.round(6), joints.round(6)])
     files = {
-        "predictions.csv": to_csv(
-            ["toss", "t", "x", "y", "z", "qw", "qx", "qy", "qz", *tossed.joints], paths
-        ),
-        "regions.csv": to_csv(
-            ["toss", *wm.queries.Region._fields], {k: np.round(v, 6) for k, v in regions.items()}
-        ),
+        "predictions.csv": to_csv(["toss", *"txyz", "qw", "qx", "qy", "qz", *tossed.joints], paths),
+        "regions.csv": to_csv(["toss", *Region._fields], {k: np.round(v, 6) for k, v in regions.items()}),
     }
     prior = {name: jax.vmap(x.sample)(jax.random.split(prior_key, 1000)) for name, x in tossed.priors.items()}
     result = _scored(tossed, render, pairs, regions) if pairs else wm.Result({})
@@ -238,9 +230,7 @@ def _scored(
     errors *= np.repeat([100 / tossed.length, 180 / np.pi], [1, 1 + len(tossed.joints)])
     names = ["position_error_percent", *(f"{name}_error_degrees" for name in ("rotation", *tossed.joints))]
     metrics = dict(zip(names, errors.mean(axis=0), strict=True))
-    metrics["region_coverage"] = np.mean(
-        [regions[k].contains(pair[0].pose[-1, :2]) for k, pair in pairs.items()]
-    )
+    metrics["region_coverage"] = np.mean([regions[k].contains(pairs[k][0].pose[-1, :2]) for k in pairs])
     metrics["region_radius"] = np.mean([np.sqrt(np.prod(regions[name][2:4])) for name in pairs])
 
     figure = Figure(figsize=(7, 4), layout="constrained")
@@ -250,19 +240,14 @@ def _scored(
         for track, color in zip(pair, ("black", "C0"), strict=True):
             left.plot(*(track.pose[:, :2] - start).T, color=color, lw=1, marker="o", ms=3, markevery=[-1])
         left.add_patch(Ellipse((x, y) - start, 2 * long, 2 * short, angle=degrees, alpha=0.2, lw=0))
-    left.set(
-        xlabel="x from the start (m)", ylabel="y (m)", title="Paths of the first six tosses", aspect="equal"
-    )
-    figure.legend(
-        ["recorded", "predicted", "90 % region"], loc="outside lower center", ncols=3, frameon=False
-    )
+    left.set(xlabel="x from the start (m)", ylabel="y (m)", title="The first six tosses", aspect="equal")
+    figure.legend(["recorded", "predicted", "90 % region"], loc="outside lower center", ncols=3)
     right.scatter(errors[:, 0], errors[:, 1], s=10)
     right.set(xlabel="position (% of the length)", ylabel="rotation (°)", title="Mean errors of each toss")
 
     shown = list(pairs.values())[np.argsort(errors[:, 0])[len(errors) // 2]]
-    rows = np.array(
-        [x.at(np.arange(x.time[0], x.time[-1], tossed.world.dt)[:500]).coordinates for x in shown]
-    )
+    times = np.arange(shown[0].time[0], shown[0].time[-1], tossed.world.dt)[:500]
+    rows = np.array([track.at(times).coordinates for track in shown])
     rows[..., :2] -= rows[1, [0, -1], :2].mean(axis=0)  # into the camera's view
     frames = tuple(jax.jit(jax.vmap(jax.vmap(lambda row: render(tossed.at_rest(row)).rgb)))(rows))
     return wm.Result(

@@ -6,7 +6,8 @@ import trimesh
 from PIL import Image
 
 import worldmodel as wm
-from worldmodel.recordings import read_bop, read_camera
+from worldmodel.perception import Estimate, outlined
+from worldmodel.recordings import BopResults, read_bop, read_camera
 
 TARGET = {"scene_id": 4, "im_id": 17, "obj_id": 2, "inst_count": 2}
 LENS = {"cam_K": [10, 0, 3.5, 0, 11, 2.5, 0, 0, 1], "depth_scale": 0.1}
@@ -42,6 +43,52 @@ def test_skew_is_removed_from_the_images(folder):
     assert np.nonzero(read_bop(folder).images[0].depth())[1].tolist() == [3] * 6
 
 
+def test_results_are_written_as_bop_has_them_and_each_instance_gets_one(folder):
+    """A third of the nearer box is behind something. Both estimates are near the other, which is 10 cm wide."""
+    lens = {"cam_K": [400, 0, 79.5, 0, 400, 59.5, 0, 0, 1], "depth_scale": 1}
+    (folder / SCENE / "scene_camera.json").write_text(json.dumps({"17": lens}))
+    depth = np.full((120, 160), 1000, np.uint16)
+    depth[:60, :70] = 300
+    Image.fromarray(depth).save(folder / SCENE / "depth/000017.png")
+    level = {"obj_id": 2, "cam_R_m2c": np.eye(3).ravel().tolist()}
+    truths = [level | {"cam_t_m2c": place} for place in ([0, -50, 677], [0, 50, 810])]
+    (folder / SCENE / "scene_gt.json").write_text(json.dumps({"17": truths}))
+    dataset = read_bop(folder)
+    (image,), body, results = dataset.images, dataset.body(2), BopResults(dataset)
+    near = Estimate(body, np.array([0.003, 0.05, 0.814, 1, 0, 0, 0]), 0.9)
+    turned = Estimate(body, np.array([0, 0.05, 0.81, 0.5**0.5, 0, 0, 0.5**0.5]), 0.2)
+    results.add(image, [turned, near], 1.5)
+
+    header, row, _ = (line.split(",") for line in results.files()["results.csv"].splitlines())
+    assert header == ["scene_id", "im_id", "obj_id", "score", "R", "t", "time"]
+    expected = [4, 17, 2, 0.2, 0, -1, 0, 1, 0, 0, 0, 0, 1, 0, 50, 810, 1.5]
+    np.testing.assert_allclose(np.array(" ".join(row).split(), float), expected, atol=1e-6)
+    errors = np.genfromtxt(results.files()["errors.csv"].splitlines(), delimiter=",", names=True)
+    assert errors[["correct", "score"]].tolist() == [(0, 0.2), (1, 0.9)]
+    assert errors["error_mm"][1] == 5
+    np.testing.assert_allclose(errors["visible"], [2 / 3, 1], atol=0.02)
+    assert results.metrics()["brier_score"] == pytest.approx((0.2**2 + 0.1**2) / 2)
+
+    with pytest.raises(ValueError, match="image 17 of scene 4 has been added before"):
+        results.add(image, [])
+    with pytest.raises(ValueError, match="'ball' is not one of the data set's, which are 2"):
+        BopResults(dataset).add(image, [near._replace(body=wm.Body.sphere("ball", 0.1))])
+    (nothing := BopResults(dataset)).add(image, [])
+    assert nothing.metrics()["recall"] == 0
+
+
+def test_an_outline_is_where_the_camera_sees_the_body():
+    """From 1 m, a ball of 0.1 m has a radius of f tan(asin 0.1)."""
+    camera = wm.Camera.look_at((1, 2, 3), (1, 3, 3), 101, 81)
+    found = Estimate(wm.Body.sphere("ball", 0.1), np.array([1, 3, 3, 1, 0, 0, 0]), 0.9)
+    assert found.depth(camera)[40, 50] == pytest.approx(0.9, abs=1e-3)
+    rows, columns, channels = np.nonzero(outlined(np.zeros((81, 101)), camera, [found]))
+    assert set(channels) == {1}
+    np.testing.assert_allclose(np.hypot(rows - 40, columns - 50), camera.fx * 0.1005 + 0.5, atol=0.6)
+    with pytest.raises(ValueError, match=r"the frame has shape \(81, 101, 3\)"):
+        outlined(np.zeros((81, 101, 3)), camera, [found])
+
+
 def test_colour_annotations_and_symmetries(folder):
     (folder / SCENE / "rgb").mkdir()
     Image.new("RGB", (8, 6), (200, 0, 0)).save(folder / SCENE / "rgb/000017.jpg")
@@ -51,6 +98,8 @@ def test_colour_annotations_and_symmetries(folder):
     dataset = read_bop(folder)
     assert dataset.symmetric == {2}
     np.testing.assert_allclose(dataset.images[0].rgb()[0, 0], (200, 0, 0), atol=3)
+    frame = dataset.images[0].frame(dataset.images[0].camera.subsampled(2))
+    np.testing.assert_allclose(frame, np.tile((200 / 255, 0, 0, 0.75), (3, 4, 1)), atol=0.015)
     pose = (0.01, 0.02, 0.7, 0.5**0.5, 0, 0, 0.5**0.5)
     np.testing.assert_allclose(dataset.images[0].annotations()[2], [pose, pose], atol=1e-9)
 

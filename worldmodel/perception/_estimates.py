@@ -65,7 +65,7 @@ def _errors(body: Body, poses: np.ndarray, references: np.ndarray, symmetric: bo
     vertices = tessellate(body.shape).vertices
     some = vertices[:: len(vertices) // most + 1]
     back, turns = (
-        Rotation.from_quat(each[:, 3:], scalar_first=True).as_matrix() for each in (poses, references)
+        Rotation.from_quat(each[:, 3:].copy(), scalar_first=True).as_matrix() for each in (poses, references)
     )
     there = (some @ turns.mT + (references - poses)[:, None, :3]) @ back
     if symmetric or _symmetry(body) != Symmetry():

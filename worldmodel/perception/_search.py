@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 from scipy.spatial.distance import cdist
-from scipy.spatial.transform import Rotation
 from scipy.special import softmax
 
 from worldmodel_renderers.shapes import Shape
@@ -16,7 +15,7 @@ from ..inference.smc._guides import Modes, Sought
 from ._alignment import aligned, spreads
 from ._features import Features, features_of
 from ._shapes import has_colors
-from ._targets import Target, displaced, matrices
+from ._targets import Target, displaced, matrices, pose_matrices
 from ._templates import Templates, anchors_in
 
 GUESSES, NEAR_GUESSES = 6000, 16
@@ -54,7 +53,7 @@ class PoseSearch:
         target, templates = _prepared(body.shape, float(f"{sought.scale:.3g}"), color)
         centered = matrices(np.eye(3), target.center)
         expected, last = (
-            sought.world @ _matrices(poses) @ centered for poses in (sought.expected, sought.last)
+            sought.world @ pose_matrices(poses) @ centered for poses in (sought.expected, sought.last)
         )
 
         poses, scores = _near(target, templates, seen, expected, last, rng)
@@ -116,9 +115,8 @@ def _anywhere(
     poses = np.concatenate([poses, aligned(target, seen, poses, (0.05, 0.04, 0.04, 0.03), 600)])
     poses = poses[_distinct(target, poses, target.log_ratios(seen, poses), 3 * count, 0.06)]
     poses, scores = _climbed(target, seen, poses, (2.5, 2), rng)
-    return _climbed(
-        target, seen, poses[_distinct(target, poses, scores, count, 0.08)], (2.5, 2, 1.3, 1.3, 1.3), rng
-    )
+    poses = poses[_distinct(target, poses, scores, count, 0.08)]
+    return _climbed(target, seen, poses, (2.5, 2, 1.3, 1.3, 1.3), rng)
 
 
 def _climbed(
@@ -129,9 +127,8 @@ def _climbed(
     for size in sizes:
         noise = rng.normal(size=(len(poses), TRIES // 2, 6))
         steps = size * np.concatenate([noise, -noise], axis=1) @ roots.mT
-        scores = target.log_ratios(seen, displaced(poses[:, None], steps).reshape(-1, 4, 4)).reshape(
-            -1, TRIES
-        )
+        tries = displaced(poses[:, None], steps)
+        scores = target.log_ratios(seen, tries.reshape(-1, 4, 4)).reshape(-1, TRIES)
         weights = softmax(1.5 * scores / scores.std(axis=1, keepdims=True).clip(1), axis=1)
         poses = displaced(poses, (weights[:, None] @ steps)[:, 0])
     return poses, target.log_ratios(seen, poses)
@@ -147,8 +144,3 @@ def _distinct(target: Target, poses: np.ndarray, scores: np.ndarray, count: int,
         kept.append(is_free.argmax())
         is_free &= cdist(marks[kept[-1:]], marks)[0] > 1
     return order[kept]
-
-
-def _matrices(poses: np.ndarray) -> np.ndarray:
-    poses = poses[np.isfinite(poses).all(axis=1)].astype(float)
-    return matrices(Rotation.from_quat(poses[:, 3:], scalar_first=True).as_matrix(), poses[:, :3])

@@ -4,6 +4,7 @@ Poses here are (n, 4, 4) matrices from a frame at the middle of the body's bound
 """
 
 from functools import cached_property, lru_cache
+from typing import Any
 
 import numpy as np
 from scipy.spatial.transform import Rotation
@@ -28,11 +29,8 @@ class Target:
 
     def __init__(self, shape: Shape, scale: float, color: tuple[float, ...] | None) -> None:
         extent = extent_of(shape)
-        self.center, self.diameter, self.size = (
-            scale * extent.center,
-            scale * extent.diameter,
-            scale * extent.size,
-        )
+        self.center = scale * extent.center
+        self.diameter, self.size = scale * extent.diameter, scale * extent.size
         fine = decimate(shape, TRIANGLES)
         self._shapes, self._scale, self._color = (fine, decimate(fine, ROUGH_TRIANGLES)), scale, color
         self._raster = lru_cache(maxsize=32)(self._new_raster)
@@ -48,9 +46,10 @@ class Target:
         points = points * images["depth"][hit][:, None] / lens[0] - (0, 0, distance)
         chosen = np.random.default_rng(0).permutation(len(view))[:1000]
         back = turns[view[chosen]].mT
-        return (back @ points[chosen, :, None])[..., 0], (back @ images["normals"][hit][chosen, :, None])[
-            ..., 0
-        ]
+        points, normals = (
+            (back @ each[chosen, :, None])[..., 0] for each in (points, images["normals"][hit])
+        )
+        return points, normals
 
     def draw(
         self,
@@ -63,18 +62,8 @@ class Target:
     ) -> Images:
         """Square windows of a camera's image, unshaded."""
         raster, setup = self._raster(lens, side, channels, rough)
-        views, images = empty_views(len(poses), 1), setup.empty(len(poses))
-        for field in views:
-            field[:] = 0
-        views.pose[:, 0], views.corner[:] = poses @ matrices(np.eye(3), -self.center), corners
-        views.scale[:], views.present[:], views.color[:], views.ambient[:] = (
-            self._scale,
-            True,
-            self._color or 1,
-            1,
-        )
-        raster.render_batch(views, images)
-        return images
+        poses = poses @ matrices(np.eye(3), -self.center)
+        return draw_alone(raster, setup, poses, self._scale, self._color or 1, corners)
 
     def sums(self, seen: Features, poses: np.ndarray, rough: bool = False) -> np.ndarray:
         """The `tally` of this body alone at each pose. A `rough` one has fewer triangles and no hues."""
@@ -89,10 +78,8 @@ class Target:
             same, lens = order[strides[order] == stride], (fx / stride, fy / stride, cx / stride, cy / stride)
             for batch in np.array_split(same, len(same) // BATCH + 1):
                 at = corners[batch].clip(-1e6, 1e6).astype(np.int32)
-                depth, labels, rgb = [
-                    *self.draw(poses[batch], lens, WINDOW, channels, at, rough).values(),
-                    NO_RGB,
-                ][:3]
+                images = self.draw(poses[batch], lens, WINDOW, channels, at, rough)
+                depth, labels, rgb = images["depth"], images["segmentation"], images.get("rgb", NO_RGB)
                 sizes = np.full((len(batch), 1), self.size)
                 found.append(tally(seen, depth, labels, rgb, sizes, np.array([colored]), at, stride))
         return np.concatenate(found)[order.argsort()]
@@ -105,6 +92,25 @@ class Target:
     ) -> tuple[Raster, Setup]:
         setup = Setup((self._shapes[rough],), False, side, side, *lens, 0.01 * self.diameter, 1e3, channels)
         return Raster(setup), setup
+
+
+def draw_alone(
+    raster: Raster, setup: Setup, poses: np.ndarray, scale: float = 1, color: Any = 1, corners: Any = 0
+) -> Images:
+    """The only shape of `setup`, unshaded, at each of these matrices from its own frame to the camera's."""
+    views, images = empty_views(len(poses), 1), setup.empty(len(poses))
+    for field in views:
+        field[:] = 0
+    views.pose[:, 0], views.corner[:], views.scale[:], views.color[:] = poses, corners, scale, color
+    views.present[:], views.ambient[:] = True, 1
+    raster.render_batch(views, images)
+    return images
+
+
+def pose_matrices(poses: np.ndarray) -> np.ndarray:
+    """Of those of the poses (n, 7) that are finite."""
+    poses = poses[np.isfinite(poses).all(axis=1)].astype(float)
+    return matrices(Rotation.from_quat(poses[:, 3:], scalar_first=True).as_matrix(), poses[:, :3])
 
 
 def matrices(rotations: np.ndarray, positions: np.ndarray) -> np.ndarray:

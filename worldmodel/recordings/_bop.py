@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -61,6 +62,12 @@ class BopImage:
             raise ValueError(f"{file} has shape {rgb.shape}, but must be colour of the depth's size, {size}")
         return self._without_skew(rgb)
 
+    def frame(self, camera: Camera | None = None) -> np.ndarray:
+        """Depth, after any colour, as `SensorNoise` takes it. It is resampled to a `camera`, such as a smaller one."""
+        resampled, rgb = partial((camera or self.camera).resample, source=self.camera), self.rgb()
+        depth = resampled(self.depth())
+        return depth if rgb is None else np.dstack([resampled(rgb) / 255, depth])
+
     def annotations(self) -> dict[int, np.ndarray] | None:
         """The poses (instances, 7) of each annotated object, or None if the image is not annotated."""
         file = self._depth.parents[1] / "scene_gt.json"
@@ -94,14 +101,17 @@ class BopDataset:
     images: tuple[BopImage, ...]
     meshes: dict[int, Path]
     symmetric: frozenset[int]
+    _bodies: dict[int, Body] = field(default_factory=dict, repr=False, compare=False)
 
     def body(self, object_id: int) -> Body:
         """An object's mesh in metres, named by its id."""
         if object_id not in self.meshes:
             raise ValueError(f"object {object_id!r} is not among the targets, which are {list(self.meshes)}")
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", ".*(inside out|surface is open)")  # as most scans are
-            return Body.mesh(str(object_id), self.meshes[object_id], MILLIMETRE)
+        if object_id not in self._bodies:
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", ".*(inside out|surface is open)")  # as most scans are
+                self._bodies[object_id] = Body.mesh(str(object_id), self.meshes[object_id], MILLIMETRE)
+        return self._bodies[object_id]
 
 
 def read_bop(folder: str | os.PathLike[str], *, split: str | None = None) -> BopDataset:

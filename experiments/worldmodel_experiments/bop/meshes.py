@@ -5,6 +5,7 @@ import trimesh
 from scipy.spatial.transform import Rotation
 
 HALF_TURNS = [np.diag([*signs, 1.0]).ravel().tolist() for signs in ((1, -1, -1), (-1, 1, -1), (-1, -1, 1))]
+SQUARE_TURNS = Rotation.create_group("O")
 
 
 def random_mesh(rng: np.random.Generator) -> tuple[trimesh.Trimesh, dict[str, list]]:
@@ -29,9 +30,7 @@ def _assembly(rng: np.random.Generator) -> trimesh.Trimesh:
     parts = [_part(rng, trunk)]
     for _ in range(rng.integers(2, 5)):
         part = _part(rng, rng.uniform((0.15, 0.15, 0.3), (0.35, 0.35, 0.7)))
-        turn = (
-            Rotation.random(rng=rng) if rng.random() < 0.5 else Rotation.create_group("O")[rng.integers(24)]
-        )
+        turn = Rotation.random(rng=rng) if rng.random() < 0.5 else SQUARE_TURNS[rng.integers(24)]
         part.vertices = turn.apply(np.array(part.vertices)) + rng.uniform(-0.45, 0.45, 3) * trunk
         parts.append(part)
     return sum(parts[1:], parts[0])
@@ -48,10 +47,8 @@ def _part(rng: np.random.Generator, size: np.ndarray) -> trimesh.Trimesh:
 
 def _lump(rng: np.random.Generator) -> trimesh.Trimesh:
     """A smooth thing with bumps, as a figurine is."""
-    mesh = trimesh.creation.icosphere(3)
-    bumps = np.exp(
-        (mesh.vertices @ Rotation.random(7, rng=rng).apply((0, 0, 1)).T - 1) * rng.uniform(5, 20, 7)
-    )
+    mesh, tips = trimesh.creation.icosphere(3), Rotation.random(7, rng=rng).apply((0, 0, 1))
+    bumps = np.exp((mesh.vertices @ tips.T - 1) * rng.uniform(5, 20, 7))
     mesh.vertices *= (1 + bumps @ rng.uniform(0.2, 0.9, 7))[:, None] * rng.uniform(0.5, 1, 3)
     return mesh
 
@@ -72,6 +69,5 @@ def _bottle(rng: np.random.Generator) -> trimesh.Trimesh:
 
 
 def _carton(rng: np.random.Generator) -> trimesh.Trimesh:
-    return (
-        trimesh.creation.box(rng.uniform((0.4, 0.2, 0.7), (0.7, 0.4, 1))).subdivide().subdivide().subdivide()
-    )
+    size = rng.uniform((0.4, 0.2, 0.7), (0.7, 0.4, 1))
+    return trimesh.creation.box(size).subdivide().subdivide().subdivide()

@@ -11,15 +11,12 @@ from PIL import Image
 from scipy.spatial.transform import Rotation
 
 import worldmodel as wm
+from worldmodel.perception import SensorNoise
 
 from .meshes import random_mesh
 
-MESHES, KNOWN, TARGETS, THINGS = (
-    20,
-    10,
-    4,
-    12,
-)  # meshes, those that may be targets, and how many of each a scene has
+MESHES, KNOWN = 20, 10  # in all, and of those that may be targets
+THINGS, TARGETS = 12, 4  # in each scene
 TABLE = 0.7  # its height
 
 # Structured light from about a metre, and a stereo camera, which blurs more, from nearer.
@@ -32,23 +29,17 @@ SENSORS = [
 def write_dataset(folder: Path, seed: int, scenes: int, frames: int = 1) -> None:
     """Each scene is dropped onto a table, and the camera circles it for so many frames."""
     world, numbers = _world(folder, np.random.default_rng(seed)), [*range(1, MESHES + 1), 1]
-    renders = [
-        wm.renderer(world, camera, channels=("depth", "segmentation", "rgb")) for camera, _, _ in SENSORS
-    ]
-    drop, targets = (
-        jax.jit(lambda start: jax.lax.fori_loop(0, 40, lambda _, scene: world.step(scene), start)),
-        [],
-    )
+    renders = [wm.renderer(world, each[0], channels=("depth", "segmentation", "rgb")) for each in SENSORS]
+    drop = jax.jit(lambda start: jax.lax.fori_loop(0, 40, lambda _, scene: world.step(scene), start))
+    targets = []
     for number in range(scenes):
         rng, path = np.random.default_rng([seed, number]), folder / f"test/{number:06}"
         render, (camera, faults, distances) = renders[number % 2], SENSORS[number % 2]
         wanted = rng.choice(KNOWN, TARGETS, replace=False).tolist()
         wanted += [MESHES] * (0 in wanted)  # a second instance
         others = rng.permutation(np.setdiff1d(range(MESHES), wanted))[: THINGS - len(wanted)]
-        positions = np.column_stack(
-            [rng.uniform(-0.22, 0.22, (MESHES + 1, 2)), np.full(MESHES + 1, TABLE + 0.1)]
-        )
-        poses = np.hstack([positions, Rotation.random(MESHES + 1, rng=rng).as_quat()])
+        places, turns = rng.uniform(-0.22, 0.22, (MESHES + 1, 2)), Rotation.random(MESHES + 1, rng=rng)
+        poses = np.column_stack([places, np.full(MESHES + 1, TABLE + 0.1), turns.as_quat()])
         poses = np.vstack([poses, wm.pose.make(np.array([(0, 0, TABLE / 2), (-3, 0, 1.5)]))])
         present = np.isin(np.arange(len(poses)), [*wanted, *others, MESHES + 1, MESHES + 2])
         scene = drop(world.separate(world.scene(poses, present=present, friction=0.3)))
@@ -60,23 +51,15 @@ def write_dataset(folder: Path, seed: int, scenes: int, frames: int = 1) -> None
             eye = distance * Rotation.from_euler("yz", (-elevation, bearing + 0.02 * image)).apply((1, 0, 0))
             target = 0.04 * np.sin(image / 5), 0.04 * np.sin(image / 3), TABLE + 0.05
             view = np.array(wm.Camera.look_at(np.add(eye, (0, 0, TABLE)), target, 1, 1).pose)
-            sensor = wm.perception.SensorNoise(
-                render, scene, color=True, camera_pose=view, light=light, **faults
-            )
+            sensor = SensorNoise(render, scene, color=True, camera_pose=view, light=light, **faults)
             frame = np.asarray(sensor.sample(jax.random.key(rng.integers(2**31))))
-            _save(
-                path / f"depth/{image:06}.png", np.rint(1000 * frame[..., 3].clip(max=60)).astype(np.uint16)
-            )
+            _save(path / f"depth/{image:06}.png", np.rint(1000 * frame[..., 3].clip(max=60)).astype("u2"))
             if has_color:
                 _save(path / f"rgb/{image:06}.jpg", (255 * frame[..., :3]).astype(np.uint8))
             seen = np.asarray(wm.pose.to_matrix(wm.pose.compose(wm.pose.inverse(view), scene.pose)), float)
             truths[image] = [
-                {
-                    "obj_id": numbers[i],
-                    "cam_R_m2c": [*seen[i, :3, :3].flat],
-                    "cam_t_m2c": [*(1000 * seen[i, :3, 3])],
-                }
-                for i in wanted
+                {"obj_id": numbers[i], "cam_R_m2c": [*m[:3, :3].flat], "cam_t_m2c": [*(1000 * m[:3, 3])]}
+                for i, m in zip(wanted, seen[wanted], strict=True)
             ]
             for target_id, count in Counter(numbers[i] for i in wanted).items():
                 targets.append({"scene_id": number, "im_id": image, "obj_id": target_id, "inst_count": count})

@@ -2,12 +2,14 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import jax
+import numpy as np
 from pydantic import Field, PositiveFloat
 
 import worldmodel as wm
+from worldmodel.recordings import read_camera, read_frames
 
 from . import sliding, targets
 
@@ -42,17 +44,20 @@ def run(
         if data.depth is not None:
             raise ValueError("give either data.bop or data.depth, not both")
         return targets.run(key, data.bop)
+    for name in (name for name in world.names if len(starts.get(name, ())) not in (3, 7)):
+        raise ValueError(f"parameters.starts.{name} must be a position or a pose: 3 or 7 numbers")
+    guess = np.array([(*starts[name], 1, 0, 0, 0)[:7] for name in world.names], np.float32)
     with wm.renderer(world, camera) as render:
-        if data.depth is None:
-            return sliding.run(
-                key, render, method, starts, *sliding.simulated(key, render, starts, frames, noise)
-            )
-        video = wm.recordings.read_frames(data.depth, scale=data.scale, calibration=data.camera)
-        if video.ndim != 3:
-            raise ValueError(f"{data.depth} holds colour, but track needs depth")
-        if data.camera is not None:
-            real = wm.recordings.read_camera(
-                data.camera, width=video.shape[2], height=video.shape[1], undistorted=True
-            )
-            video = wm.stack([camera.resample(frame, real) for frame in video])
-        return sliding.run(key, render, method, starts, video, {})
+        truth = {} if data.depth else sliding.simulated(key, render, guess, frames, noise)
+        video = _recorded(data.depth, data, camera) if data.depth else truth["depth"]
+        return sliding.run(key, render, method, guess, video, truth)
+
+
+def _recorded(path: Path, data: Data, camera: wm.Camera) -> Any:
+    video = read_frames(path, scale=data.scale, calibration=data.camera)
+    if video.ndim != 3:
+        raise ValueError(f"{path} holds colour, but track needs depth")
+    if data.camera is None:
+        return video
+    real = read_camera(data.camera, width=video.shape[2], height=video.shape[1], undistorted=True)
+    return wm.stack([camera.resample(frame, real) for frame in video])

@@ -12,11 +12,8 @@ from numpyro.infer import Predictive
 import worldmodel as wm
 
 FRICTION, RESTITUTION = dist.Uniform(0.05, 0.5), dist.Uniform(0.0, 0.9)
-FIRST_KICK, CONTACT_KICK, KICK = (
-    1.0,
-    0.15,
-    0.02,
-)  # in m/s: what sets a body going, and the errors of the physics
+FIRST_KICK = 1.0  # m/s, which sets a body going
+CONTACT_KICK, KICK = 0.15, 0.02  # the errors of the physics, after a collision and otherwise
 
 
 def episode(render: wm.Renderer, guess: np.ndarray, frames: int) -> None:
@@ -25,12 +22,9 @@ def episode(render: wm.Renderer, guess: np.ndarray, frames: int) -> None:
     poses = numpyro.sample("poses", wm.NormalPose(guess, np.array([0.07, 0.07, 0.04]), 0.35).to_event(1))
 
     def step(scene: wm.Scene, t: jax.Array) -> wm.Scene:
-        kick = numpyro.sample(
-            "kick", dist.StudentT(3).expand([count, 3]).to_event(2)
-        )  # along x and y, and about z
-        size = jnp.where(
-            t == 0, FIRST_KICK, jnp.where(scene.touched.any(axis=1, keepdims=True), CONTACT_KICK, KICK)
-        )
+        kick = numpyro.sample("kick", dist.StudentT(3).expand([count, 3]).to_event(2))  # x, y, and about z
+        size = jnp.where(scene.touched.any(axis=1, keepdims=True), CONTACT_KICK, KICK)
+        size = jnp.where(t == 0, FIRST_KICK, size)
         scene = scene.replace(
             velocity=scene.velocity + size * kick * np.array([[1, 1, 0]]),
             angular_velocity=scene.angular_velocity + size.clip(max=0.3) * kick * np.array([[0, 0, 5]]),
@@ -49,11 +43,9 @@ def materials(count: int) -> dict[str, Any]:
     }
 
 
-def simulated(
-    key: jax.Array, render: wm.Renderer, starts: dict[str, list[float]], frames: int, noise: float
-) -> tuple[np.ndarray, dict[str, Any]]:
-    """A video, and its truth. Bodies start near `starts`, and are thrown at each other."""
-    world, guess, count = render.world, _guess(render.world, starts), len(render.world.bodies)
+def simulated(key: jax.Array, render: wm.Renderer, guess: np.ndarray, frames: int, noise: float) -> Any:
+    """The record of a video. Bodies start near `guess`, and are thrown at each other."""
+    world, count = render.world, len(guess)
 
     def film() -> None:
         offset = numpyro.sample("offset", dist.Uniform(-1, 1).expand([count, 3]))
@@ -70,26 +62,14 @@ def simulated(
         poses = wm.pose.make(position, wm.pose.quaternion_multiply(turn, guess[:, 3:]))
         wm.rollout(step, world.scene(poses, velocity=speed * aim, **materials(count)), frames)
 
-    truth = wm.unstack(wm.simulate(film, jax.random.fold_in(key, 1)[None]))[0]
-    return truth["depth"], truth
+    return wm.unstack(wm.simulate(film, jax.random.fold_in(key, 1)[None]))[0]
 
 
-def run(
-    key: jax.Array,
-    render: wm.Renderer,
-    method: wm.SMC,
-    starts: dict[str, list[float]],
-    video: Any,
-    truth: dict[str, Any],
-) -> wm.Result:
-    world = render.world
-    posterior = wm.infer(
-        episode, {"depth": video}, method, key=key, args=(render, _guess(world, starts), len(video))
-    )
-    draws = posterior.draws["pose"].transpose(2, 1, 0, 3)
-    paths = np.array(
-        [[wm.queries.mean_pose(body, poses) for poses in draws[i]] for i, body in enumerate(world.bodies)]
-    )
+def run(key: jax.Array, render: wm.Renderer, method: wm.SMC, guess: Any, video: Any, truth: Any) -> wm.Result:
+    world, args = render.world, (render, guess, len(video))
+    posterior = wm.infer(episode, {"depth": video}, method, key=key, args=args)
+    draws = zip(world.bodies, posterior.draws["pose"].transpose(2, 1, 0, 3), strict=True)
+    paths = np.array([[wm.queries.mean_pose(body, poses) for poses in path] for body, path in draws])
 
     metrics: dict[str, float] = {}
     found = np.column_stack([posterior.draws["friction"], posterior.draws["restitution"]])
@@ -100,9 +80,8 @@ def run(
     if truth:
         true = truth["pose"].swapaxes(0, 1)
         metrics["position error (mm)"] = 1000 * np.median(np.linalg.norm((paths - true)[..., :3], axis=-1))
-        metrics["rotation error (deg)"] = np.degrees(
-            np.median([*map(wm.queries.rotation_error, world.bodies, paths, true)])
-        )
+        angles = list(map(wm.queries.rotation_error, world.bodies, paths, true))
+        metrics["rotation error (deg)"] = np.degrees(np.median(angles))
 
     inferred = np.asarray(jax.jit(jax.vmap(lambda poses: render(world.scene(poses)).depth, 1))(paths))
     return wm.Result(
@@ -118,13 +97,6 @@ def run(
             "The animation has the video on the left, and the tracked poses on the right.",
         ],
     )
-
-
-def _guess(world: wm.World, starts: dict[str, list[float]]) -> np.ndarray:
-    for name in world.names:
-        if len(starts.get(name, ())) not in (3, 7):
-            raise ValueError(f"parameters.starts.{name} must be a position or a pose: 3 or 7 numbers")
-    return np.array([(*starts[name], 1, 0, 0, 0)[:7] for name in world.names], np.float32)
 
 
 def _table(poses: np.ndarray, dt: float) -> str:
