@@ -19,6 +19,7 @@ from ._targets import Target, displaced, matrices, pose_matrices
 from ._templates import Templates, anchors_in
 
 GUESSES, NEAR_GUESSES = 6000, 16
+SECOND_GUESSES = 600  # for a rival to a followed pose, which has to fit so well that it is among the first
 NEAR_SHIFT, NEAR_TURN = 1.0, 0.6  # diameters and radians about an expected pose, where it is looked for first
 NEAR_REACHES = 0.12, 0.08, 0.06, 0.05
 # A body that has moved by fewer diameters than the first is matched to templates only in the second's share of frames.
@@ -57,8 +58,10 @@ class PoseSearch:
         )
 
         poses, scores = _near(target, templates, seen, expected, last, rng)
-        if not (scores > (PLAUSIBLE if len(last) and rng.random() > SECOND_LOOKS else CONVINCING)).any():
-            more, more_scores = _anywhere(target, templates, seen, self.modes, rng)
+        is_followed = len(last) > 0 and (scores > PLAUSIBLE).any()
+        if not (scores > CONVINCING).any() and (not is_followed or rng.random() < SECOND_LOOKS):
+            effort = (1, SECOND_GUESSES) if is_followed else (self.modes, GUESSES)
+            more, more_scores = _anywhere(target, templates, seen, *effort, rng)
             poses, scores = np.concatenate([poses, more]), np.concatenate([scores, more_scores])
         kept = _distinct(target, poses, scores, self.modes, 0.08)
         kept = kept[(scores[kept] > scores.max(initial=0) - NEGLIGIBLE) & (scores[kept] > 0)]
@@ -104,10 +107,10 @@ def _near(
 
 
 def _anywhere(
-    target: Target, templates: Templates, seen: Features, count: int, rng: np.random.Generator
+    target: Target, templates: Templates, seen: Features, count: int, most: int, rng: np.random.Generator
 ) -> tuple[np.ndarray, np.ndarray]:
     """Fewer and fewer guesses, each time with more care."""
-    guesses = templates.match(target, seen, anchors_in(seen, target), GUESSES)
+    guesses = templates.match(target, seen, anchors_in(seen, target), most)
     if not len(guesses):
         return guesses, np.zeros(0)
     poses = aligned(target, seen, guesses, (0.14, 0.1, 0.08, 0.06, 0.05), 160)
