@@ -18,7 +18,8 @@ from .._runtime.axes import argument_axes, call_masked, has_parameter
 from .._runtime.chunks import ChunkedMap
 from .._runtime.programs import Work
 from .._runtime.samples import split_call
-from ..batching import map_ragged, vmap
+from ..batching import vmap
+from ..batching._ragged import run_ragged
 from .rollouts import Scenes, first_scene
 from .sites import Sites
 
@@ -99,7 +100,7 @@ def simulate_ragged(
 
     pairs = zip(np.asarray(jax.random.key_data(keys)), items, strict=True)
     fn: Any = masked if has_parameter(episode, "mask") else plain
-    records = map_ragged(fn, pairs, args=(episode, tuple(args)), sizes=sizes, chunk=chunk)
+    records = run_ragged(fn, pairs, (episode, tuple(args)), sizes, chunk, Work.EPISODES)
     _warn_of([record["diverged"] for record in records])
     return [each | {"scene": existing_bodies(each["scene"])} if "scene" in each else each for each in records]
 

@@ -16,7 +16,7 @@ import numpy as np
 from .._runtime import checks
 from .._runtime.arguments import Constants, check_args, checked_items, is_array, is_key, is_tracing, split
 from .._runtime.axes import argument_axes, call_masked, has_parameter
-from .._runtime.programs import cached
+from .._runtime.programs import Work, cached
 from .._runtime.samples import split_call
 from ._size_classes import checked_sizes, padded_lengths
 from ._trimming import Lengths, Outline, Trimmer
@@ -50,6 +50,17 @@ def map_ragged(
     Returns:
         The results in the items' order, in NumPy arrays.
     """
+    return run_ragged(fn, items, args, sizes, chunk, Work.ANY)
+
+
+def run_ragged(
+    fn: Callable[..., Any],
+    items: Iterable[Any],
+    args: Sequence[Any],
+    sizes: Any,
+    chunk: int | None,
+    work: Work,
+) -> list[Any]:
     if not callable(fn):
         raise TypeError(f"expected a function of one item, not {type(fn).__name__}")
     items = checked_items(items)
@@ -64,7 +75,7 @@ def map_ragged(
             "sizes was given, but the function has no parameter named mask, so nothing is padded"
         )
     sizes = None if sizes is None else checked_sizes(sizes)
-    options = Options(chunk=None if chunk is None else checks.count("chunk", chunk))
+    options = Options(chunk=None if chunk is None else checks.count("chunk", chunk), work=work)
     parts = [split(_as_arrays(item)) for item in items]
 
     kinds, results = defaultdict(list), dict[int, Any]()

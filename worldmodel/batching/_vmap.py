@@ -16,6 +16,7 @@ from .._runtime.axes import argument_axes
 from .._runtime.chunks import CPU_CHUNK, ChunkedMap, Devices, shaped, spread
 from .._runtime.fingerprints import Fingerprint, fingerprint
 from .._runtime.host_errors import deferred_errors
+from .._runtime.programs import Work
 from .._runtime.samples import Result, Sample, split_call
 from .._runtime.threads import default_devices
 from ._named_axis import ACROSS_CHUNKS, ACROSS_DEVICES, BatchAxis, axis_operations
@@ -71,13 +72,14 @@ def vmap(
 
 @dataclass(frozen=True)
 class Options:
-    """The keywords of `vmap`, and how many samples suit one core."""
+    """The keywords of `vmap`, how many samples suit one core, and what the program is for."""
 
     chunk: int | None = None
     devices: Devices = ()
     axis_name: Hashable = None
     memory: int | None = None
     per_core: int = CPU_CHUNK
+    work: Work = Work.ANY
 
 
 def mapper(
@@ -118,7 +120,9 @@ class CompiledMap:
                 return [array for part in parts for array in getattr(result, part)]
 
             axis = None if name is None else (size, is_whole)
-            return ChunkedMap(chosen, name, key=(self.trace.fingerprint, name, axis, parts))
+            return ChunkedMap(
+                chosen, name, key=(self.trace.fingerprint, name, axis, parts), work=options.work
+            )
 
         self._stacked, self._common = program("stacked"), program("common")
         self._both = program("stacked", "common")
