@@ -3,7 +3,7 @@
 The bodies slide on a slippery floor, and a spring pulls each to the middle so that they keep meeting. A screen hangs
 in front of the camera. Only episodes in which every body collides, and one is wholly hidden for at least 5 frames
 in a row but none for over 30 in all, are used. The tracker's guess of each start is 10 cm and 30° off,
-and it knows neither the velocities nor the friction.
+and it does not know the velocities. It is run with the friction known, and then has to learn that too.
 """
 
 import argparse
@@ -90,10 +90,10 @@ def truth():
     wm.rollout(step, WORLD.scene(poses, velocity=jnp.pad(speeds, ((0, 0), (0, 1)))), FRAMES)
 
 
-def tracker(guess):
+def tracker(guess, known):
     """The same physics, with kicks and a forgiving sensor."""
     poses = numpyro.sample("poses", wm.NormalPose(guess, 0.07, 0.35).to_event(1))
-    friction = numpyro.sample("friction", dist.Uniform(0, 0.2))
+    friction = SLIPPERY["friction"] if known else numpyro.sample("friction", dist.Uniform(0, 0.2))
 
     def step(scene, t):
         scene = kicked(scene, t, WORLD.dt)
@@ -132,11 +132,11 @@ def rough_guess(poses, rng):
     return wm.pose.make(poses[:, :3] + 0.1 * shift, wm.pose.quaternion_multiply(turn, poses[:, 3:]))
 
 
-def track(record, method, rng):
+def track(record, method, rng, known):
     """Frames per second, each frame's error in metres and degrees from only the frames up to it, and the friction."""
     guess = rough_guess(record["pose"][0], rng)
     start = time.perf_counter()
-    live = method.start(tracker, key=jax.random.key(rng.integers(2**31)), args=(guess,), retrace=False)
+    live = method.start(tracker, key=jax.random.key(rng.integers(2**31)), args=(guess, known), retrace=False)
     rows = []
     for depth in record["depth"]:
         live.update({"depth": depth})
@@ -153,22 +153,22 @@ def track(record, method, rng):
         wm.queries.rotation_error(body, found[:, i], record["pose"][:, i]) for i, body in enumerate(BODIES)
     ]
     distances = np.linalg.norm(found[..., :3] - record["pose"][..., :3], axis=-1)
-    return rate, distances, np.degrees(angles).T, np.quantile(draws["friction"], (0.05, 0.95))
+    return rate, distances, np.degrees(angles).T, np.quantile(draws.get("friction", 0), (0.05, 0.95))
 
 
-def report(records, method, seed):
+def report(records, method, seed, known):
     rng = np.random.default_rng(seed)
     rates, distances, angles, intervals = map(
-        np.array, zip(*(track(record, method, rng) for record in records), strict=True)
+        np.array, zip(*(track(record, method, rng, known) for record in records), strict=True)
     )
     visible = np.array([record["visible"] for record in records])
+    print("== with the friction", "known" if known else "unknown")
     print(f"{len(records)} episodes, {np.median(rates):.1f} frames/s (slowest {rates.min():.1f})")
     low, high = intervals.T
     held = (low <= SLIPPERY["friction"]) & (SLIPPERY["friction"] <= high)
-    print(
-        f"friction's 90 % interval holds the truth in {held.sum()}, "
-        f"and its median is {np.median(low):.3f} to {np.median(high):.3f}"
-    )
+    if not known:
+        interval = f"{np.median(low):.3f} to {np.median(high):.3f}"
+        print(f"friction's 90 % interval holds the truth in {held.sum()}, and its median is {interval}")
     for i, body in enumerate(BODIES):
         each = np.median(distances[..., i], axis=1), np.median(angles[..., i], axis=1)
         print(
@@ -186,7 +186,7 @@ if __name__ == "__main__":
     options = parser.parse_args()
     method, records = wm.SMC(64, moves=3, lag=1), episodes(options.seed, options.episodes)
     warnings.simplefilter("ignore", UserWarning)  # a lost body is counted
-    track(
-        {name: records[0][name][:3] for name in ("depth", "pose")}, method, np.random.default_rng(0)
-    )  # compiles
-    report(records, method, options.seed)
+    short = {name: records[0][name][:3] for name in ("depth", "pose")}
+    for known in (True, False):
+        track(short, method, np.random.default_rng(0), known)  # compiles
+        report(records, method, options.seed, known)

@@ -317,7 +317,7 @@ class Filter:
         islands = copy.copy(run.islands)
         if not islands.lagged:
             islands.advance(problem._data, problem.steps, final=True)
-        posterior = posterior_of(islands, problem, run.draws, run.frozen if whole else [])
+        posterior = posterior_of(islands, problem, run.draws, run.frozen if whole else None)
         for warning in posterior.diagnostics["warnings"]:
             warnings.warn(warning, stacklevel=3)
         return posterior

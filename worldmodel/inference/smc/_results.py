@@ -20,8 +20,12 @@ DRIFTED = 2.0  # the deviation of the islands' means, over that within an island
 Rows = dict[str, np.ndarray]
 
 
-def posterior_of(islands: Islands, problem: Problem, count: int, frozen: list[Rows]) -> Posterior:
-    """`count` draws, after the steps that have left the window. It raises if the islands clearly disagree."""
+def posterior_of(islands: Islands, problem: Problem, count: int, frozen: list[Rows] | None) -> Posterior:
+    """`count` draws. It raises if the islands clearly disagree.
+
+    Args:
+        frozen: The steps that have left the window. With None they are left out, as is the state that a forecast needs.
+    """
     sampler, states = islands.runner.sampler, islands.states
     points, derived = _pooled(
         [(state.particles.point, state.particles.derived[0]) for state in states], count
@@ -29,8 +33,9 @@ def posterior_of(islands: Islands, problem: Problem, count: int, frozen: list[Ro
     draws = sampler.space.static.batch_values(points) | sampler.target.static_derived.batch_values(derived)
     last, islands = None, copy.copy(islands)  # so that looking does not change what follows
     if islands.time:
-        rows = [*frozen, window_rows(islands, range(min(islands.time, sampler.space.window)), count)]
+        rows = [*(frozen or ()), window_rows(islands, range(min(islands.time, sampler.space.window)), count)]
         draws |= {name: np.concatenate([each[name] for each in rows], axis=1) for name in rows[0]}
+    if islands.time and frozen is not None:
         last = _pooled([state.particles.latest for state in islands.predicted(problem._data)], count)
 
     log_evidence = log_mean(np.array([state.log_evidence for state in states], float))
