@@ -215,11 +215,14 @@ def growth():
 
 
 def cores():
-    two, one = baseline(), apart(to_disk, 5000, 1)
-    assert one["first shard"] == two["first shard"]
-    print(
-        f"one core {one['rate']:.0f} episodes a second, two {two['rate']:.0f}: {two['rate'] / one['rate']:.2f}×"
-    )
+    """In turn, as a shared machine's speed drifts."""
+    runs = [(apart(to_disk, 5000, 1), apart(to_disk, 10_000, 2)) for _ in range(3)]
+    assert len({each["first shard"] for pair in runs for each in pair}) == 1
+    ratios = []
+    for one, two in ([each["rate"] for each in pair] for pair in runs):
+        ratios.append(two / one)
+        print(f"one core {one:.0f} episodes a second, two {two:.0f}: {ratios[-1]:.2f}×")
+    check(sorted(ratios)[1] >= 1.7, "1.7 times the rate on two cores, at the median")
 
 
 def dask():
