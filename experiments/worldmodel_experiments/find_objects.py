@@ -2,7 +2,7 @@
 
 import tempfile
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated
 
@@ -39,7 +39,7 @@ def find(
     found = objects.estimate(number, posterior.draws["pose"])
     (guess,) = posterior.diagnostics["searched"]["pose"]
     # If it probably does not show, the draws lie anywhere, and the search's best is the better guess.
-    return found._replace(pose=np.array(guess)) if guess and found.score < 0.15 else found, posterior
+    return replace(found, pose=guess) if guess and found.score < 0.15 else found, posterior
 
 
 @dataclass(frozen=True)

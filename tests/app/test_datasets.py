@@ -102,6 +102,7 @@ def test_a_change_to_what_a_mesh_or_a_model_names_makes_another_data_set(run, sc
     for path in map(Path, assets):
         path.write_text((text := path.read_text()) + "\n")
         assert f"{path} has changed" in run(*command).err
+        assert f"{path} has gone or changed" in run("export", "out", "--format", "bop", "--out", "bop").err
         path.write_text(text)
 
 

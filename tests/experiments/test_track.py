@@ -1,11 +1,14 @@
 import json
 import shutil
 
+import jax
 import numpy as np
 import pytest
 from PIL import Image
 
 import worldmodel as wm
+from worldmodel_experiments.bop import Objects
+from worldmodel_experiments.track import targets as following
 
 pytestmark = pytest.mark.optimized
 
@@ -61,3 +64,18 @@ def test_a_real_video_is_followed_with_big_steps_and_through_a_blackout(experime
     assert rows["correct"][~blank].tolist() == [1] * 10
     assert np.median(rows["error_mm"][~blank]) < 4
     assert rows["score"][blank].max() < 0.5 < rows["score"][~blank].min()
+
+
+@pytest.mark.filterwarnings("ignore:SMC collapsed")
+def test_a_filter_is_never_sure_of_a_look_alike(data):
+    """The toy is painted out, so the search offers only poor fits, which its being unseen outweighs."""
+    dataset = wm.recordings.read_bop(data / "desk_video")
+    objects, image, toy = Objects(dataset), dataset.images[0], dataset.body(1)
+    camera = following.reduced(image.camera, following.PIXELS)
+    truth = wm.perception.Estimate(toy, image.annotations()[1][0])
+    frame = following.without(image.frame(camera), camera, [truth])
+    args = objects.renderer(camera), objects.index[1], np.float32(wm.perception.diameter(toy)), True
+    for seed in range(8):
+        live = following.METHOD.start(following.episode, key=jax.random.key(seed), args=args, retrace=False)
+        live.update({"frame": frame})
+        assert objects.estimate(1, live.latest()["pose"]).score <= 0.5

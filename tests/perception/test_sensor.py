@@ -76,8 +76,17 @@ def test_pose_error_is_add_and_ignores_symmetry(tmp_path):
     draws = np.repeat([rest, half_turn], (70, 30), axis=0)
     draws[:, :3] += np.random.default_rng(0).normal(0, 0.001, (100, 3))
     pose, probability = best_pose(wedge, draws)
-    assert (probability, best_pose(BRICK, draws)[1]) == (0.7, 1)
+    assert (probability, best_pose(BRICK, draws)[1]) == (69 / 99, 1)
     assert pose_error(wedge, pose, rest) < 0.001
+
+
+def test_copies_of_one_draw_are_no_evidence_for_it():
+    brick, rng = wm.Body.box("brick", (0.1, 0.1, 0.1)), np.random.default_rng(0)
+    apart, close = (np.asarray(wm.pose.make(rng.normal(0, spread, (4, 3)))) for spread in (1, 0.001))
+    scores = [
+        wm.perception.best_pose(brick, np.repeat(draws, 8, axis=0))[1] for draws in (apart, close, close[:1])
+    ]
+    assert scores == [0, 1, 0.5]
 
 
 def test_mistakes_are_named():

@@ -71,10 +71,14 @@ def test_results_are_written_as_bop_has_them_and_each_instance_gets_one(folder):
 
     with pytest.raises(ValueError, match="image 17 of scene 4 has been added before"):
         results.add(image, [])
-    with pytest.raises(ValueError, match="'ball' is not one of the data set's, which are 2"):
-        BopResults(dataset).add(image, [near._replace(body=wm.Body.sphere("ball", 0.1))])
+    with pytest.raises(ValueError, match="'2' did not come from this data set"):
+        BopResults(dataset).add(image, [Estimate(wm.Body.sphere("2", 0.1), near.pose)])
+    with pytest.raises(TypeError, match="estimates must be a list"):
+        BopResults(dataset).add(image, near)
+    with pytest.raises(ValueError, match="score"):
+        Estimate(body, near.pose, 90)
     (nothing := BopResults(dataset)).add(image, [])
-    assert nothing.metrics()["recall"] == 0
+    assert (nothing.metrics()["recall"], nothing.metrics()["targets"]) == (0, 2)
 
 
 def test_an_outline_is_where_the_camera_sees_the_body():
@@ -87,6 +91,8 @@ def test_an_outline_is_where_the_camera_sees_the_body():
     np.testing.assert_allclose(np.hypot(rows - 40, columns - 50), camera.fx * 0.1005 + 0.5, atol=0.6)
     with pytest.raises(ValueError, match=r"the frame has shape \(81, 101, 3\)"):
         outlined(np.zeros((81, 101, 3)), camera, [found])
+    with pytest.raises(ValueError, match="divide them by 255"):
+        outlined(np.full((81, 101, 4), 200), camera, [found])
 
 
 def test_colour_annotations_and_symmetries(folder):

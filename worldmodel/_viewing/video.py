@@ -40,6 +40,8 @@ def save_video(
             depth as floats or 16-bit integers, labels as signed integers, or grey as bytes or flags.
         lossless: Make an MP4 that decodes to the same bytes. Few players but FFmpeg's and VLC can show it.
     """
+    if isinstance(frames, str | os.PathLike):
+        raise TypeError("save_video takes the frames first, and then the path")
     path = Path(path)
     fps = checks.number(f"fps for {path.name}", fps, MIN_FPS, max_fps(path))
     if lossless and _is_gif(path):

@@ -1,5 +1,6 @@
 """A world and a task as a brax environment, whose episodes start from a NumPyro prior."""
 
+import inspect
 from collections.abc import Callable, Mapping
 from functools import cached_property
 from typing import Any
@@ -21,6 +22,7 @@ from . import _brax
 from ._brax import State
 
 STANDARD_GRAVITY = 9.81  # m/s²
+ARGUMENTS = {"reset": (), "observe": ("scene",), "reward": ("scene", "action"), "done": ("scene",)}
 
 
 class Env(_brax.Env):
@@ -61,6 +63,10 @@ class Env(_brax.Env):
         for name, function in {"reset": reset, "observe": observe, "reward": reward, "done": done}.items():
             if not callable(function):
                 raise TypeError(f"{name} must be a function, not a {type(function).__name__}")
+            try:
+                inspect.signature(function).bind(*ARGUMENTS[name])
+            except TypeError as error:
+                raise TypeError(f"Env calls {name}({', '.join(ARGUMENTS[name])}): {error}") from None
         self._start, self._observe, self._reward, self._done = reset, observe, reward, done
         self.world, self.steps = world, checks.count("steps", steps)
         self.bounds = _checked_bounds(
@@ -161,7 +167,12 @@ class Env(_brax.Env):
 
 def _seeded(function: Callable[..., Any], key: Array, *args: Any) -> Any:
     with handlers.block(), Sites(), handlers.seed(rng_seed=key):
-        return function(*args)
+        try:
+            return function(*args)
+        except jax.errors.JAXTypeError as error:
+            name = getattr(function, "__name__", function)
+            error.add_note(f"Env traces {name} with JAX: use jax.numpy for NumPy, and jnp.where for `if`.")
+            raise
 
 
 def _observed_array(value: Any) -> Array:

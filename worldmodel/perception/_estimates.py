@@ -1,5 +1,7 @@
 """One answer from a posterior over a pose, and its error as the BOP benchmark measures it."""
 
+from collections.abc import Mapping
+
 import numpy as np
 from numpy.typing import ArrayLike
 from scipy.spatial import KDTree
@@ -35,8 +37,11 @@ def pose_error(body: Body, poses: ArrayLike, reference: ArrayLike, *, symmetric:
 def best_pose(body: Body, draws: ArrayLike, *, symmetric: bool = False) -> tuple[np.ndarray, float]:
     """From draws (n, 7), the mean of their main mode, and the probability that it is correct.
 
-    A pose is correct if its `pose_error` is under a tenth of the body's `diameter`.
+    A pose is correct if its `pose_error` is under a tenth of the body's `diameter`. Copies of the mode's central
+    draw do not count towards that probability, which is one half if there are no other draws.
     """
+    if isinstance(draws, Mapping):
+        raise TypeError(f"best_pose takes the draws of one site, not a dict of {', '.join(draws)}")
     symmetry, draws, extent = _symmetry(body), _checked_poses(draws), extent_of(body.shape)
     if draws.ndim != 2:
         raise ValueError(
@@ -58,7 +63,11 @@ def best_pose(body: Body, draws: ArrayLike, *, symmetric: bool = False) -> tuple
     quaternion = symmetry.mean(draws[same, 3:])
     offset = Rotation.from_quat(quaternion, scalar_first=True).apply(extent.center)
     pose = np.append(extent.diameter * middles[same].mean(axis=0) - offset, quaternion)
-    return pose, len(near(pose, middles[center], symmetric)) / len(draws)
+    # Copies of one draw, which resampling makes, are no evidence for it.
+    others = (draws != draws[center]).any(axis=1)
+    return pose, float(
+        others[near(pose, middles[center], symmetric)].sum() / others.sum()
+    ) if others.any() else 0.5
 
 
 def _errors(body: Body, poses: np.ndarray, references: np.ndarray, symmetric: bool, most: int) -> np.ndarray:

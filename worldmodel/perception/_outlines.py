@@ -1,8 +1,8 @@
 """Bodies that were found, drawn on the host so that a new one needs no compiling."""
 
 from collections.abc import Iterable
+from dataclasses import dataclass
 from functools import lru_cache
-from typing import NamedTuple
 
 import numpy as np
 from scipy import ndimage
@@ -13,39 +13,61 @@ from worldmodel_renderers.shapes import Shape
 
 from .._geometry.bodies import Body
 from .._geometry.camera import Camera
+from .._runtime import checks
 from ..queries._motion import _checked_poses
 from ._targets import draw_alone, pose_matrices
 
 SURE, UNSURE = (0, 255, 0), (255, 160, 0)
 
 
-class Estimate(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Estimate:
     """Where a body is taken to be, and the probability that this is correct. `best_pose` gives the last two."""
 
     body: Body
     pose: np.ndarray
     score: float = 1.0
 
+    def __post_init__(self) -> None:
+        if not isinstance(self.body, Body):
+            raise TypeError(f"an Estimate takes a Body first, not a {type(self.body).__name__}")
+        pose = _checked_poses(self.pose)
+        if pose.shape != (7,) or not np.isfinite(pose).all():
+            given = pose if pose.shape == (7,) else f"an array of shape {pose.shape}"
+            raise ValueError(f"the pose of {self.body.name!r} must be 7 finite numbers, not {given}")
+        object.__setattr__(self, "pose", pose)
+        object.__setattr__(self, "score", checks.number("score", self.score, 0, 1))
+
     def depth(self, camera: Camera) -> np.ndarray:
         """(height, width): the body by itself, and 0 beside it."""
-        if (pose := _checked_poses(self.pose)).shape != (7,) or not np.isfinite(pose).all():
-            raise ValueError(f"the pose of {self.body.name!r} must be 7 finite numbers, not {pose}")
-        eye, body = pose_matrices(np.array([camera.pose, pose]))
+        eye, body = pose_matrices(np.array([camera.pose, self.pose]))
         images = draw_alone(*_raster(self.body.shape, camera), (np.linalg.inv(eye) @ body)[None])
         return np.asarray(images["depth"][0])
 
 
 def outlined(frame: np.ndarray, camera: Camera, estimates: Iterable[Estimate]) -> np.ndarray:
     """A frame of `SensorNoise` as RGB bytes, with outlines: green for a score above one half, and else orange."""
-    frame, size = np.nan_to_num(frame), (camera.height, camera.width)
-    if frame.shape not in (size, (*size, 4)):
-        raise ValueError(f"the frame has shape {frame.shape}, but the camera gives {size} or {(*size, 4)}")
+    size = camera.height, camera.width
+    if np.shape(frame) not in (size, (*size, 4)):
+        raise ValueError(
+            f"the frame has shape {np.shape(frame)}, but the camera gives {size} or {(*size, 4)}"
+        )
+    frame = np.nan_to_num(frame)
     colors = frame[..., :3] if frame.ndim == 3 else np.dstack([(frame > 0) / (1 + abs(frame))] * 3)
-    picture: np.ndarray = (255 * colors).astype(np.uint8)
-    for estimate in estimates:
+    if colors.max() > 2:
+        raise ValueError("a frame's colours are from 0 to 1. If they are bytes, divide them by 255.")
+    picture: np.ndarray = (255 * colors.clip(0, 1)).astype(np.uint8)
+    for estimate in checked_estimates(estimates):
         covered = estimate.depth(camera) > 0
         picture[ndimage.binary_dilation(covered) & ~covered] = SURE if estimate.score > 0.5 else UNSURE
     return picture
+
+
+def checked_estimates(estimates: Iterable[Estimate]) -> list[Estimate]:
+    listed = list(estimates) if isinstance(estimates, Iterable) else None
+    if listed is None or not all(isinstance(each, Estimate) for each in listed):
+        raise TypeError("estimates must be a list, such as [Estimate(body, pose, score)]")
+    return listed
 
 
 @lru_cache(maxsize=32)

@@ -64,6 +64,8 @@ class BopImage:
 
     def frame(self, camera: Camera | None = None) -> np.ndarray:
         """Depth, after any colour, as `SensorNoise` takes it. It is resampled to a `camera`, such as a smaller one."""
+        if not isinstance(camera, Camera | None):
+            raise TypeError(f"frame takes a camera, such as image.camera.subsampled(2), not {camera!r:.60}")
         resampled, rgb = partial((camera or self.camera).resample, source=self.camera), self.rgb()
         depth = resampled(self.depth())
         return depth if rgb is None else np.dstack([resampled(rgb) / 255, depth])

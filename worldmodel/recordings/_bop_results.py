@@ -1,5 +1,6 @@
 """Estimates for a BOP data set: the benchmark's file of results, and their errors where there are annotations."""
 
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
@@ -7,8 +8,10 @@ import numpy as np
 from scipy.optimize import linear_sum_assignment
 from scipy.spatial.transform import Rotation
 
+from .._runtime import checks
 from ..perception import Estimate, diameter, pose_error
 from ..perception._estimates import TOLERANCE
+from ..perception._outlines import checked_estimates
 from ._bop import MILLIMETRE, BopDataset, BopImage
 
 VISIBLE_WITHIN = 0.015  # metres behind the measured depth, as BOP has it
@@ -30,21 +33,26 @@ class BopResults:
     """Gathers what was found in a data set's images. Annotations are read only to score it."""
 
     def __init__(self, dataset: BopDataset) -> None:
-        self._dataset, self._images = dataset, set[tuple[int, int]]()
-        self._rows, self._scores, self._outcomes = list[str](), list[float](), list[_Outcome]()
+        if not isinstance(dataset, BopDataset):
+            raise TypeError(f"BopResults takes what read_bop gives, not a {type(dataset).__name__}")
+        self._dataset, self._waiting = dataset, {image._depth for image in dataset.images}
+        self._rows, self._outcomes, self._counts = list[str](), list[_Outcome](), Counter[str]()
 
     def add(self, image: BopImage, estimates: Iterable[Estimate], seconds: float = -1.0) -> None:
         """All the estimates for an image, of bodies from `dataset.body`, and the time that they took if it is known."""
-        estimates, names = list(estimates), list(map(str, self._dataset.meshes))
-        for name in {each.body.name for each in estimates} - set(names):
-            raise ValueError(f"the body {name!r} is not one of the data set's, which are {', '.join(names)}")
-        if (image.scene_id, image.image_id) in self._images:
-            raise ValueError(f"image {image.image_id} of scene {image.scene_id} has been added before")
-        rows = [_row(image, each, seconds) for each in estimates]
+        if not isinstance(image, BopImage):
+            raise TypeError(f"add takes one of dataset.images first, not a {type(image).__name__}")
+        if image._depth not in self._waiting:
+            name = f"image {image.image_id} of scene {image.scene_id}"
+            raise ValueError(f"{name} has been added before, or is of another data set")
+        estimates, seconds = checked_estimates(estimates), checks.number("seconds", seconds, -1)
+        for body in (each.body for each in estimates if each.body not in self._dataset._bodies.values()):
+            raise ValueError(f"the body {body.name!r} did not come from this data set's `body`")
         self._outcomes += list(self._scored(image, estimates))
-        self._rows += rows
-        self._scores += [each.score for each in estimates]
-        self._images.add((image.scene_id, image.image_id))
+        self._rows += [_row(image, each, seconds) for each in estimates]
+        confident = sum(each.score > 0.5 for each in estimates)
+        self._counts.update(images=1, targets=sum(image.targets.values()), confident=confident)
+        self._waiting.remove(image._depth)
 
     def files(self) -> dict[str, str]:
         """The text of `results.csv`, and of `errors.csv` if any image is annotated."""
@@ -56,8 +64,7 @@ class BopResults:
 
     def metrics(self) -> dict[str, float]:
         """Counts. With annotations, also the recall, and how good the poses and the scores are."""
-        confident = sum(int(score > 0.5) for score in self._scores)
-        counts = {"images": len(self._images), "targets": len(self._scores), "confident": confident}
+        counts = {name: self._counts[name] for name in ("images", "targets", "confident")}
         if not self._outcomes:
             return {**counts}
         *_, visible, scores, errors, correct = map(np.array, zip(*self._outcomes, strict=True))
@@ -78,7 +85,7 @@ class BopResults:
         measured = image.depth() if annotated else np.zeros(0)
         for number, truths in annotated.items():
             body, symmetric = self._dataset.body(number), number in self._dataset.symmetric
-            own = [each for each in estimates if each.body.name == body.name]
+            own = [each for each in estimates if each.body == body]
             poses = np.reshape([each.pose for each in own], (-1, 1, 7))
             errors = pose_error(body, poses, truths, symmetric=symmetric).T
             paired = dict(zip(*linear_sum_assignment(errors), strict=True))
@@ -92,9 +99,7 @@ class BopResults:
 
 
 def _row(image: BopImage, estimate: Estimate, seconds: float) -> str:
-    body, pose, score = estimate
-    if np.shape(pose) != (7,) or not np.isfinite(pose).all():
-        raise ValueError(f"the pose of object {body.name} must be 7 finite numbers, not {pose}")
+    body, pose, score = estimate.body, estimate.pose, estimate.score
     parts = Rotation.from_quat(pose[3:], scalar_first=True).as_matrix(), np.divide(pose[:3], MILLIMETRE)
     turn, shift = (" ".join(f"{x:.8g}" for x in part.flat) for part in parts)
     return f"{image.scene_id},{image.image_id},{body.name},{score:.4f},{turn},{shift},{seconds:.4f}"

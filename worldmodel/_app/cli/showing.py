@@ -68,7 +68,7 @@ def _show_data_set(folder: Path, out: Path, video: Path | None, viewed: int | No
     pictures = draw_pictures(episodes, out, video)
     print("Pictures:", ", ".join(map(str, pictures)) or "none, as there are no scenes or images to draw")
     if viewed is not None:
-        _view(Config.model_validate(manifest["config"]), episodes[viewed], out)
+        _view(Config.model_validate(manifest["config"]), manifest["files"], episodes[viewed], out)
     elif pictures and video is None:
         print("For a video, add --video FILE.mp4. To look around in 3D, add --view.")
 
@@ -82,14 +82,14 @@ def _view_posterior(folder: Path, out: Path) -> None:
 
     posterior = Posterior.load(folder / POSTERIOR)
     config, _ = yaml_text.load(read_text(folder / CONFIG, yaml_text.MAX_BYTES))
-    _view(ExperimentConfig.model_validate(config), posterior, out)
+    _view(ExperimentConfig.model_validate(config), {}, posterior, out)
 
 
-def _view(config: Any, what: Any, out: Path) -> None:
+def _view(config: Any, files: dict[str, str], what: Any, out: Path) -> None:
     from ..._viewing.viewer import open_page, view
-    from ..report.pictures import world_of
+    from ..config.stored import world_of
 
-    view(world_of(config), what, camera=config.camera.build(), path=out / PAGE)
+    view(world_of(config, files), what, camera=config.camera.build(), path=out / PAGE)
     print(f"In 3D: {out / PAGE}")
     open_page(out / PAGE)
 

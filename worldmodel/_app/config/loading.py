@@ -88,7 +88,7 @@ def build(source: Source, config: Stage, kind: str, supplied: Collection[str]) -
 
     def make_renderer() -> Any:
         assert world is not None
-        with source.errors_at("renderer"):
+        with source.errors_at("renderer_options" if config.renderer_options else "renderer"):
             own = ":" in config.renderer
             backend = import_named(config.renderer, source.folder(("renderer",))) if own else config.renderer
             return renderer(world, camera, backend, config.channels, **config.renderer_options)

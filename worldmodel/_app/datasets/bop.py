@@ -4,7 +4,6 @@ An episode becomes one of its scenes, and a step one of that scene's images. Dep
 episode stored, noise and all. Masks, and images that it did not store, are drawn from its scenes.
 """
 
-import hashlib
 import json
 import warnings
 from contextlib import closing
@@ -22,9 +21,9 @@ from worldmodel_renderers._protocol import Images, pick
 from worldmodel_renderers._registry import find
 
 from ..._render.view import Light, view_of
-from ..._world import World
 from ...batching import stack
 from ..config import Config
+from ..config.stored import world_of
 from .bop_models import MILLIMETRES, Models
 from .exports import Records, moments
 
@@ -36,7 +35,9 @@ NO_BOX = [-1, -1, -1, -1]
 def write_bop(manifest: dict[str, Any], records: Records, out: Path) -> int:
     """Returns how many images were written. An episode that diverged is left out."""
     config = Config.model_validate(manifest["config"])
-    world, camera = _rebuilt_world(config, manifest["files"]), config.camera.build()
+    if not config.bodies and not hasattr(config.world, "model"):
+        raise ValueError("BOP needs the bodies' shapes, and this data set's config has no `bodies`")
+    world, camera = world_of(config, manifest["files"]), config.camera.build()
     mount = config.renderer_options.get("mount")
     lens = {name: getattr(camera, name) for name in ("width", "height", "fx", "fy", "cx", "cy")}
     shapes = tuple(body.shape for body in world.bodies)
@@ -160,17 +161,6 @@ class _SceneWriter:
         for name, content in (("scene_camera", cameras), ("scene_gt", poses), ("scene_gt_info", infos)):
             _write_json(folder / f"{name}.json", content)
         return targets, 2 * fitting > steps
-
-
-def _rebuilt_world(config: Config, digests: dict[str, str]) -> World:
-    for section in (config.world, *config.bodies.values()):
-        for path in (value for _, value in section or () if isinstance(value, Path)):
-            if not path.is_file() or hashlib.sha256(path.read_bytes()).hexdigest() != digests.get(str(path)):
-                raise ValueError(f"{path} has gone or changed since the episodes were simulated")
-    if not config.bodies and not hasattr(config.world, "model"):
-        raise ValueError("BOP needs the bodies' shapes, and this data set's config has no `bodies`")
-    with warnings.catch_warnings(action="ignore"):  # they were given when the run was made
-        return config.world.build([body.build(name) for name, body in config.bodies.items() if body])
 
 
 def _camera_poses(poses: Any, steps: int) -> np.ndarray:

@@ -15,10 +15,10 @@ from ..._geometry.camera import Camera
 from ..._render import Backdrop, Light, renderer
 from ..._render.painting import depth_colors, label_colors
 from ..._viewing.video import max_fps, write_video
-from ..._world import World
 from ...store import Episodes
 from ..config import Config
-from ..config.schema import Stage
+from ..config.comparison import Digests
+from ..config.stored import world_of
 
 SHEET, ANIMATION = "contact_sheet.png", "animation.gif"
 
@@ -40,7 +40,7 @@ def draw_pictures(episodes: Episodes, folder: Path, video: Path | None = None) -
     config = Config.model_validate(episodes.manifest["config"])
     camera, dt = config.camera.build(), config.world.dt
     stored = [_stored_videos(record, camera) for record in records]
-    with _redrawing(records[0], config, camera) as redraw:
+    with _redrawing(records[0], config, episodes.manifest["files"], camera) as redraw:
         if redraw is None and not stored[0]:
             return []
         scenes = 0 if redraw is None else _steps(records[0])
@@ -77,19 +77,15 @@ def draw_pictures(episodes: Episodes, folder: Path, video: Path | None = None) -
         return written if video is None else [*written, animate(video, 1)]
 
 
-def world_of(config: Stage) -> World:
-    """The world of a stored config. None of the config's own code is run."""
-    with warnings.catch_warnings(action="ignore"):  # they were given when the run was made
-        return config.world.build([body.build(name) for name, body in config.bodies.items() if body])
-
-
 @contextmanager
-def _redrawing(record: dict[str, Any], config: Config, camera: Camera) -> Iterator[Callable[..., Any] | None]:
+def _redrawing(
+    record: dict[str, Any], config: Config, files: Digests, camera: Camera
+) -> Iterator[Callable[..., Any] | None]:
     """Yields a function that draws one row of a record's scenes, or None if there are none that it could draw."""
     world = None
     try:
         if "scene" in record:
-            (world := world_of(config)).restore(record["scene"], 0)
+            (world := world_of(config, files)).restore(record["scene"], 0)
     except (ValueError, OSError, ImportError) as error:
         warnings.warn(
             f"the scenes cannot be drawn again, so only stored images are shown: {error}", stacklevel=2

@@ -53,6 +53,7 @@ class ModelFile:
         if not path.is_file():
             raise FileNotFoundError(f"there is no model file {path}")
         self.path = path
+        note_read([path])
         try:
             self._spec, self._looks = _read(path, free_root)
             self.own = self._spec.compile()

@@ -16,6 +16,7 @@ from ._runner import Runner
 from ._state import State, Task
 from ._target import EXACT
 
+NEGLIGIBLE = 5.0  # in a step's log evidence, behind the best island
 LAGGED_REST = 4  # steps without retries, after they have failed
 
 
@@ -72,17 +73,9 @@ class Islands:
                 "NaN, for every particle. Check that the values lie in their supports, and that every scale is "
                 "positive. In images, allow for some outliers, as in DepthNoise(..., outliers=0.01)."
             )
-        lost = (
-            diagnosis.scores < diagnosis.scores[best] - CLEAR_GAP
-            if self.lagged
-            else diagnosis.scores == -np.inf
-        )
+        best, lost = self._lost(work)
         self.islands = [work.islands[best if gone else index] for index, gone in enumerate(lost)]
-        if (
-            self.search is not None
-            and self.time == 0 < time
-            and self.runner.sampler.space.step.of_kind("pose")
-        ):
+        if self._searches_steps and self.time == 0 < time:
             # It compiles, which a live camera's second frame should not have to wait for.
             self.runner.look(np.zeros(2, np.uint32), self.states[0], data, time + 1)
         self.diagnosis, self.time = diagnosis, time
@@ -111,10 +104,24 @@ class Islands:
             float(np.asarray(island[-1].particles.terms)[:, age, EXACT].max()) for island in self.islands
         )
 
+    @property
+    def _searches_steps(self) -> bool:
+        return self.search is not None and bool(self.runner.sampler.space.step.of_kind("pose"))
+
+    def _lost(self, work: Assimilation) -> tuple[int, np.ndarray]:
+        """The best island, and a mask of those that it replaces."""
+        scores, gap = work.diagnosis.scores, CLEAR_GAP if self.lagged else np.inf
+        if self.lagged and self._searches_steps:
+            # A search hands them narrow modes, which have the highest density even where they have little mass.
+            now = np.array([island[-1].log_evidence for island in work.islands], float)
+            gains = now - [0 if state is None else float(state.log_evidence) for state in work.before]
+            scores, gap = np.where(scores > -np.inf, gains, -np.inf), NEGLIGIBLE
+        return int(scores.argmax()), (scores < scores.max() - gap) | (scores == -np.inf)
+
     def _guide(self, search: Search, data: Data, time: int) -> None:
         """All islands share one search, which starts from the best of them."""
         space = self.runner.sampler.space
-        if self.islands and not space.step.of_kind("pose"):
+        if self.islands and not self._searches_steps:
             return
         best = self.islands[int(self.diagnosis.scores.argmax())][-1] if self.islands else None
         found, rows = self.runner.guides(search, self._rng(), best, data, time), space.window + 2
