@@ -2,7 +2,7 @@
 PYTHON ?= python3
 UV := $(or $(shell command -v uv),.tools/bin/uv)
 RUN := $(UV) run --locked
-BENCHMARKS := episode unstack rendering physics invert tracking ragged scale slide sbibm leaks robots training perception
+BENCHMARKS := episode unstack rendering physics invert tracking ragged scale slide sbibm leaks robots training perception long-tests
 
 .PHONY: install demo test test-jax lint benchmarks gpu
 
@@ -18,7 +18,8 @@ test: | $(UV)
 
 test-jax:  ## What leans on jax's internals (the host call, the program cache, the time loop), and ArviZ's newer line.
 	$(MAKE) test TESTS="tests/batching/test_host.py tests/runtime/test_programs.py tests/runtime/test_cache.py \
-		tests/released tests/episode/test_rollout_handlers.py tests/inference/test_arviz.py"
+		tests/released tests/episode/test_rollout_handlers.py tests/inference/test_arviz.py \
+		-k 'not (SVI or a_filter or calibrate_and_methods or own_samplers or hash_seeds)'"
 
 lint: | $(UV)
 	$(RUN) ruff check
@@ -34,6 +35,9 @@ benchmark-sbibm: | $(UV)
 
 benchmark-robots: | $(UV)
 	$(RUN) --with example-robot-data python benchmarks/robots.py
+
+benchmark-long-tests:
+	$(MAKE) test TESTS="-m long"
 
 benchmark-physics: | $(UV)  # on one core, which is all that its peers use
 	$(if $(shell command -v taskset),taskset -c 0) $(RUN) python benchmarks/physics.py

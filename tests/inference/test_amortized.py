@@ -47,6 +47,7 @@ def test_a_loaded_network_gives_both_modes_a_rotation_and_a_discrete_value(netwo
     assert 0 <= draws["pose"][:, 0].min() < 0.02
 
 
+@pytest.mark.long
 def test_as_a_proposal_it_saves_stages_and_keeps_the_evidence(network):
     helped, alone = (
         wm.infer(mirrored, SEEN, wm.SMC(2048, moves=8, proposal=p), key=KEY) for p in (network, None)

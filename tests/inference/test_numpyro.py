@@ -439,14 +439,26 @@ CASES = {
 }
 
 
+# The models that are slowest to compile each have one method that is not run every time.
+LONG = {
+    "primitives in one piece": "SVI",
+    "handlers in a step": "SVI",
+    "handlers around a rollout": "SVI",
+    "handlers around one piece": "SMC",
+    "matrices and bounds": "SVI",
+    "gaps": "NUTS",
+}
+
+
 def methods_for(name):
     """NUTS and SVI differentiate one density. Where SVI is exact it is enough, and it compiles far sooner."""
     case = CASES[name]
     is_left_to_svi = case.is_normal and not case.refused and name != "gaps"
-    return [method for method in METHODS if not (method == "NUTS" and is_left_to_svi)]
+    methods = [method for method in METHODS if not (method == "NUTS" and is_left_to_svi)]
+    return [pytest.param(name, each, marks=[pytest.mark.long] * (LONG.get(name) == each)) for each in methods]
 
 
-@pytest.mark.parametrize(("name", "method"), [(name, each) for name in CASES for each in methods_for(name)])
+@pytest.mark.parametrize(("name", "method"), [each for name in CASES for each in methods_for(name)])
 @jax.numpy_rank_promotion("allow")  # NumPyro's own distributions need it
 def test_a_method_is_exact_or_refuses(name, method):
     case = CASES[name]

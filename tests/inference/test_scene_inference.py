@@ -71,6 +71,7 @@ def test_a_host_renderer_is_refused_before_sampling_with_gradients(sliding):
 
 
 @pytest.mark.optimized
+@pytest.mark.long
 def test_nuts_differentiates_physics_to_match_a_linear_regression():
     world = wm.World([wm.Body.sphere("puck", 0.1, mass=2.0, actuated=True)], dt=0.01, floor=False)
 
@@ -96,6 +97,7 @@ def test_nuts_differentiates_physics_to_match_a_linear_regression():
 
 
 @pytest.mark.optimized
+@pytest.mark.long
 def test_svi_finds_a_position_through_the_jax_renderer():
     world = wm.World([wm.Body.sphere("ball", 0.2)])
     camera = wm.Camera.look_at((0, -1.2, 0.8), (0, 0, 0.25), 16, 16, 24)
@@ -156,6 +158,7 @@ def test_a_hidden_body_is_anywhere_that_was_not_seen_to_be_empty():
 
 
 @pytest.mark.optimized
+@pytest.mark.long
 def test_the_number_of_bodies_is_inferred():
     world = wm.World([wm.Body.sphere(str(index), 0.1) for index in range(4)])
     render = wm.renderer(world, CAMERA)

@@ -158,6 +158,7 @@ def pushed():
 
 
 @pytest.mark.optimized
+@pytest.mark.long
 def test_a_lag_of_one_learns_a_parameter_at_a_constant_cost():
     times, errors, widths = np.arange(STEPS), [], []
     covariance = PROCESS**2 * (np.minimum.outer(times, times) + 1) + SENSOR**2 * np.eye(STEPS)
