@@ -19,6 +19,7 @@ import jax
 import numpy as np
 from PIL import Image
 
+from worldmodel.perception import _features
 from worldmodel_experiments import find_objects, track
 from worldmodel_experiments.bop.simulated import write_dataset
 
@@ -91,6 +92,7 @@ def follow(source, folder):
         (copy / TARGETS).write_text(json.dumps(kept))
         for file in copy.glob("test/*/*/00002?.*") if name == "blanked" else ():
             Image.fromarray(0 * np.asarray(Image.open(file))).save(file)
+        _features._features.cache_clear()  # or frames that were seen before cost less
         result = track.targets.run(jax.random.key(0), copy)
         errors = table(result, "errors.csv")
         shows = (errors["visible"] >= 0.5) & ((errors["im_id"] // 10 != 2) | (name != "blanked"))

@@ -11,6 +11,7 @@ from jaxtyping import Array
 from numpyro.distributions import Distribution, constraints
 
 from .._distributions import DepthNoise
+from .._geometry.camera import Camera
 from .._geometry.scene import Scene
 from .._render import Light, Renderer
 from .._runtime import checks
@@ -97,6 +98,17 @@ class SensorNoise(Distribution):
             return jax.vmap(self.log_prob)(value)
         found = _log_ratio(value, self.lens, self.depth, self.labels, self.rgb, self.sizes, self.colored)
         return jnp.where(jnp.isnan(jnp.asarray(self.depth)[0, 0]), jnp.nan, found).astype(float)
+
+    @staticmethod
+    def prepare(frame: np.ndarray, camera: Camera) -> np.ndarray:
+        """Estimate a frame's noise and planes ahead of time, as on a camera's own thread. It returns the frame."""
+        size = camera.height, camera.width
+        if np.shape(frame) not in (size, (*size, 4)):
+            raise ValueError(
+                f"the frame has shape {np.shape(frame)}, but the camera gives {size} or {(*size, 4)}"
+            )
+        features_of(np.nan_to_num(frame), (camera.fx, camera.fy, camera.cx, camera.cy))
+        return frame
 
     def _unit_warning(self, observed: np.ndarray) -> str | None:
         if len(self.event_shape) == 2:

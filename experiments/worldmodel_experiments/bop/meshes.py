@@ -37,12 +37,9 @@ def _assembly(rng: np.random.Generator) -> trimesh.Trimesh:
 
 
 def _part(rng: np.random.Generator, size: np.ndarray) -> trimesh.Trimesh:
-    parts = (
-        lambda: trimesh.creation.box().subdivide().subdivide(),
-        lambda: trimesh.creation.cylinder(0.5, 1, sections=20).subdivide(),
-        lambda: trimesh.creation.icosphere(2, 0.55),
-    )
-    return parts[rng.integers(3)]().apply_scale(size)
+    block, rod = trimesh.creation.box().subdivide(), trimesh.creation.cylinder(0.5, 1, sections=20)
+    parts = block.subdivide(), rod.subdivide(), trimesh.creation.icosphere(2, 0.55)
+    return parts[rng.integers(3)].apply_scale(size)
 
 
 def _lump(rng: np.random.Generator) -> trimesh.Trimesh:

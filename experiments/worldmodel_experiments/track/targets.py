@@ -45,12 +45,17 @@ def follow(
     size, color = np.float32(diameter(body)), images[0].rgb() is not None
     args = objects.renderer(camera), objects.index[number], size, color
     live = METHOD.start(episode, key=key, args=args, retrace=False)
+
+    def read(t: int) -> np.ndarray:
+        frame = without(images[t].frame(camera), camera, [each for each in others[t] if each.body is body])
+        return SensorNoise.prepare(frame, camera)
+
     with ThreadPoolExecutor(1) as reader:
-        upcoming = reader.submit(images[0].frame, camera)
-        for following, taken in zip([*images[1:], images[-1]], others, strict=True):
+        upcoming = reader.submit(read, 0)
+        for t in range(len(images)):
             start = time.perf_counter()
-            frame, upcoming = upcoming.result(), reader.submit(following.frame, camera)
-            live.update({"frame": without(frame, camera, [each for each in taken if each.body is body])})
+            frame, upcoming = upcoming.result(), reader.submit(read, min(t + 1, len(images) - 1))
+            live.update({"frame": frame})
             seconds.append(time.perf_counter() - start)
     return live.posterior(), seconds
 
