@@ -110,13 +110,17 @@ class Islands:
 
     def _lost(self, work: Assimilation) -> tuple[int, np.ndarray]:
         """The best island, and a mask of those that it replaces."""
-        scores, gap = work.diagnosis.scores, CLEAR_GAP if self.lagged else np.inf
-        if self.lagged and self._searches_steps:
-            # A search hands them narrow modes, which have the highest density even where they have little mass.
-            now = np.array([island[-1].log_evidence for island in work.islands], float)
-            gains = now - [0 if state is None else float(state.log_evidence) for state in work.before]
-            scores, gap = np.where(scores > -np.inf, gains, -np.inf), NEGLIGIBLE
-        return int(scores.argmax()), (scores < scores.max() - gap) | (scores == -np.inf)
+        scores = work.diagnosis.scores
+        if not (self.lagged and self._searches_steps):
+            is_behind = self.lagged & (scores < scores.max() - CLEAR_GAP)
+            return int(scores.argmax()), is_behind | (scores == -np.inf)
+        # A search hands them narrow modes, which have the highest density even where they have little mass.
+        now = np.array([island[-1].log_evidence for island in work.islands], float)
+        gains = now - [0 if state is None else float(state.log_evidence) for state in work.before]
+        best = int(np.where(scores > -np.inf, gains, -np.inf).argmax())
+        # Within one mode the evidence of a few particles is noisy, and an island that is kept is a second opinion.
+        is_elsewhere = abs(scores - scores[best]) > CLEAR_GAP
+        return best, (is_elsewhere & (gains < gains[best] - NEGLIGIBLE)) | (scores == -np.inf)
 
     def _guide(self, search: Search, data: Data, time: int) -> None:
         """All islands share one search, which starts from the best of them."""
