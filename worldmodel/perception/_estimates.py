@@ -65,9 +65,9 @@ def best_pose(body: Body, draws: ArrayLike, *, symmetric: bool = False) -> tuple
     pose = np.append(extent.diameter * middles[same].mean(axis=0) - offset, quaternion)
     # Copies of one draw, which resampling makes, are no evidence for it.
     others = (draws != draws[center]).any(axis=1)
-    return pose, float(
-        others[near(pose, middles[center], symmetric)].sum() / others.sum()
-    ) if others.any() else 0.5
+    if not others.any():
+        return pose, 0.5
+    return pose, float(others[near(pose, middles[center], symmetric)].sum() / others.sum())
 
 
 def _errors(body: Body, poses: np.ndarray, references: np.ndarray, symmetric: bool, most: int) -> np.ndarray:

@@ -15,6 +15,7 @@ from .._geometry.bodies import Body
 from .._geometry.camera import Camera
 from .._runtime import checks
 from ..queries._motion import _checked_poses
+from ._sensor import checked_frame
 from ._targets import draw_alone, pose_matrices
 
 SURE, UNSURE = (0, 255, 0), (255, 160, 0)
@@ -47,12 +48,7 @@ class Estimate:
 
 def outlined(frame: np.ndarray, camera: Camera, estimates: Iterable[Estimate]) -> np.ndarray:
     """A frame of `SensorNoise` as RGB bytes, with outlines: green for a score above one half, and else orange."""
-    size = camera.height, camera.width
-    if np.shape(frame) not in (size, (*size, 4)):
-        raise ValueError(
-            f"the frame has shape {np.shape(frame)}, but the camera gives {size} or {(*size, 4)}"
-        )
-    frame = np.nan_to_num(frame)
+    frame = checked_frame(frame, camera)
     colors = frame[..., :3] if frame.ndim == 3 else np.dstack([(frame > 0) / (1 + abs(frame))] * 3)
     if colors.max() > 2:
         raise ValueError("a frame's colours are from 0 to 1. If they are bytes, divide them by 255.")

@@ -102,12 +102,7 @@ class SensorNoise(Distribution):
     @staticmethod
     def prepare(frame: np.ndarray, camera: Camera) -> np.ndarray:
         """Estimate a frame's noise and planes ahead of time, as on a camera's own thread. It returns the frame."""
-        size = camera.height, camera.width
-        if np.shape(frame) not in (size, (*size, 4)):
-            raise ValueError(
-                f"the frame has shape {np.shape(frame)}, but the camera gives {size} or {(*size, 4)}"
-            )
-        features_of(np.nan_to_num(frame), (camera.fx, camera.fy, camera.cx, camera.cy))
+        features_of(checked_frame(frame, camera), (camera.fx, camera.fy, camera.cx, camera.cy))
         return frame
 
     def _unit_warning(self, observed: np.ndarray) -> str | None:
@@ -116,6 +111,16 @@ class SensorNoise(Distribution):
         if observed[..., ::4, ::4, :3].max(initial=0) > 2:
             return "colours are from 0 to 1, and come before depth. If they are bytes, divide them by 255."
         return DepthNoise._unit_warning(observed[..., ::4, ::4, 3])
+
+
+def checked_frame(frame: np.ndarray, camera: Camera) -> np.ndarray:
+    """A value of `SensorNoise` for this camera, with 0 in place of NaN."""
+    size = camera.height, camera.width
+    if np.shape(frame) not in (size, (*size, 4)):
+        raise ValueError(
+            f"the frame has shape {np.shape(frame)}, but the camera gives {size} or {(*size, 4)}"
+        )
+    return np.asarray(np.nan_to_num(frame))
 
 
 def _likelihood(
